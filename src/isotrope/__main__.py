@@ -1,0 +1,3 @@
+from isotrope.cli import main
+
+raise SystemExit(main())

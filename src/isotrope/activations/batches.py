@@ -1,0 +1,100 @@
+"""Shuffled batches from a source, in bounded memory, with an exact place to resume from."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from isotrope.activations.exclusion import TokenCounts
+from isotrope.activations.source import Chunk, Source
+
+WINDOW_BYTES = 2**29
+WINDOW_ROWS = 2**18
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """Where a window starts."""
+
+    step: int = 0
+    chunk: int = 0
+    row: int = 0  # within that chunk
+    epoch: int = 0
+    distinct: int | None = None  # rows in one epoch, once one has ended
+    counts: TokenCounts = field(default_factory=TokenCounts)  # of all chunks begun so far
+
+    @classmethod
+    def from_dict(cls, saved: dict[str, Any]) -> Self:
+        return cls(**saved | {"counts": TokenCounts(**saved["counts"])})
+
+
+class Batches:
+    """The source's rows fill a window, which is dealt out in random order and then filled again."""
+
+    def __init__(
+        self,
+        source: Source,
+        batch_size: int,
+        steps: int,
+        seed: int,
+        device: torch.device,
+        least_rows: int = 1,
+    ) -> None:
+        self.source, self.batch_size, self.steps, self.seed = source, batch_size, steps, seed
+        window_steps = max(
+            min(WINDOW_BYTES // (4 * source.d), WINDOW_ROWS) // batch_size, -(-least_rows // batch_size)
+        )
+        self.window_rows = min(window_steps, steps) * batch_size
+        self._window = torch.empty(self.window_rows, source.d, device=device)
+        self.on_fill: Callable[[int, int], None] = lambda _filled, _wanted: None
+        self._filled = 0
+        self.start: Cursor | None = None  # of the window that is held
+        self.end = Cursor()
+        self._chunks: Iterator[Chunk] | None = None
+        self._begun: Chunk | None = None
+
+    def first_window(self) -> Iterator[Tensor]:
+        """The first window's batches, over and over."""
+        while True:
+            yield from itertools.islice(self.read(Cursor(), 0), self.window_rows // self.batch_size)
+
+    def read(self, cursor: Cursor, step: int) -> Iterator[Tensor]:
+        """Batches from `step` on. `cursor` is a value that `start` had at or before that step."""
+        while cursor.step < self.steps:
+            if cursor != self.start:
+                self._fill(cursor)
+            order = torch.from_numpy(
+                np.random.default_rng([self.seed, cursor.step]).permutation(self._filled)
+            )
+            order = order.to(self._window.device)
+            for i in range(max(step - cursor.step, 0), self.end.step - cursor.step):
+                yield self._window.index_select(0, order[i * self.batch_size : (i + 1) * self.batch_size])
+            if self._filled < self.window_rows:
+                return
+            cursor = self.end
+
+    def _fill(self, start: Cursor) -> None:
+        if self._chunks is None or start != self.end:
+            self._chunks, self._begun = self.source.chunks(start.chunk), None
+        wanted = min(self.window_rows, (self.steps - start.step) * self.batch_size)
+        at, self._filled, self.start = start, 0, None
+        while self._filled < wanted:
+            if self._begun is None and (begun := next(self._chunks, None)) is not None:
+                self._begun = begun
+                if begun.epoch and at.distinct is None:
+                    at = replace(at, distinct=at.counts.kept)
+                at = replace(at, epoch=begun.epoch, counts=at.counts if at.row else at.counts + begun.counts)
+            if self._begun is None:
+                break
+            rows = self._begun.rows[at.row : at.row + wanted - self._filled]
+            self._window[self._filled : self._filled + len(rows)] = rows
+            self._filled += len(rows)
+            at = replace(at, row=at.row + len(rows))
+            if at.row >= len(self._begun.rows):
+                at, self._begun = replace(at, chunk=at.chunk + 1, row=0), None
+            self.on_fill(self._filled, wanted)
+        self.start, self.end = start, replace(at, step=start.step + self._filled // self.batch_size)

@@ -1,0 +1,51 @@
+"""The one rule for which tokens whitening, training and evaluation leave out."""
+
+import math
+from dataclasses import astuple, dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from isotrope.errors import InputError
+
+
+@dataclass(frozen=True)
+class TokenCounts:
+    kept: int = 0
+    special: int = 0  # BOS, EOS and padding
+    high_norm: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.kept:,} tokens; left out were {self.special:,} BOS or padding and {self.high_norm:,} of high norm"
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+
+
+@dataclass(frozen=True)
+class Exclusion:
+    special_ids: tuple[int, ...] = ()
+    max_norm: float | None = None
+
+    @classmethod
+    def calibrated(cls, x: Tensor, tokens: Tensor | None, special_ids: tuple[int, ...], ratio: float) -> Self:
+        """Fix the limit at `ratio` times a sample's median norm, so that it does not vary by batch."""
+        ordinary, _ = cls(special_ids).apply(x, tokens)
+        if not ordinary.any():
+            raise InputError("the data holds nothing but padding and special tokens")
+        return cls(special_ids, ratio * float(_norms(x)[ordinary].median()) if math.isfinite(ratio) else None)
+
+    def apply(self, x: Tensor, tokens: Tensor | None = None) -> tuple[Tensor, TokenCounts]:
+        """Which rows of x [..., d] are kept. Where there are no token ids, all-zero rows are padding."""
+        norms = _norms(x)
+        if not norms.isfinite().all():
+            raise InputError("the activations hold NaN or infinite values, or values too large to square")
+        special = norms == 0 if tokens is None else torch.isin(tokens, tokens.new_tensor(self.special_ids))
+        high = (norms > (self.max_norm or math.inf)) & ~special
+        kept = ~(special | high)
+        return kept, TokenCounts(*torch.stack([kept, special, high]).flatten(1).sum(1).tolist())
+
+
+def _norms(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x, dim=-1, dtype=torch.float32)

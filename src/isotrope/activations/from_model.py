@@ -1,0 +1,85 @@
+"""Activations straight from a model."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from isotrope.activations.calibration import calibrate
+from isotrope.activations.models import model_identity
+from isotrope.activations.source import Chunk, Provenance
+from isotrope.activations.tap import Tap
+from isotrope.config import ModelOptions
+from isotrope.devices import pick_device
+from isotrope.errors import InputError
+from isotrope.text.contexts import Contexts
+from isotrope.text.documents import Documents
+
+DEFAULT_CONTEXT = 128
+# The same on every device, so that a job can resume on another.
+CHUNK_TOKENS = 16_384
+
+
+def text_identity(options: ModelOptions) -> dict[str, Any]:
+    """The model and the data, by content where they are local."""
+    documents = Documents(options.data, options.text_column, options.split)
+    return {"model": model_identity(options.model or ""), "data": documents.identity()}
+
+
+class ModelSource:
+    size = None
+
+    def __init__(self, options: ModelOptions, held_out_tokens: int) -> None:
+        if options.model is None or options.layer is None:
+            raise InputError("give --model and --layer, or --activations")
+        documents = Documents(options.data, options.text_column, options.split)
+        self.tap = Tap(options.model, options.layer, pick_device(options.device), options.revision)
+        length = options.context or DEFAULT_CONTEXT
+        self.tap.check_context(length)
+        self.contexts = Contexts(documents, self.tap.vocabulary, length, held_out_tokens, options.seed)
+        # Shuffled, so that its first rows are a fair sample.
+        self._held_out_contexts = np.random.default_rng(options.seed).permutation(
+            self.contexts.held_out(length)
+        )
+        self.calibration = calibrate(
+            self.tap, self.held_out_contexts(), options.max_norm_ratio, reduce=options.precision == "auto"
+        )
+        self.exclusion = self.calibration.exclusion
+        self.d = self.tap.read(self.held_out_contexts()[:1, :2]).shape[-1]
+        self.provenance = Provenance(
+            model=self.tap.files.name,
+            revision=self.tap.files.revision,
+            module=self.tap.site.module,
+            hook_name=self.tap.site.hook_name,
+            context=length,
+            # Folder names can be private, and this goes wherever the SAE is shared.
+            data=documents.name if documents.on_hub else ", ".join(file.name for file in documents.files[:5]),
+            precision=self.calibration.precision,
+            precision_error=self.calibration.error,
+        )
+        self._rows_per_chunk = max(CHUNK_TOKENS // length, 1)
+
+    def chunks(self, start: int, epochs: int | None = None) -> Iterator[Chunk]:
+        for tokens, epoch in itertools.islice(self._token_chunks(epochs), start, None):
+            yield self._chunk(tokens, epoch)
+
+    def _token_chunks(self, epochs: int | None) -> Iterator[tuple[Tensor, int]]:
+        for epoch in itertools.islice(itertools.count(), epochs):
+            rows = self.contexts.training(epoch)
+            while group := list(itertools.islice(rows, self._rows_per_chunk)):
+                yield torch.from_numpy(np.stack(group)), epoch
+
+    def _chunk(self, tokens: Tensor, epoch: int = 0) -> Chunk:
+        x = self.tap.read(tokens)
+        kept, counts = self.exclusion.apply(x, tokens.to(x.device))
+        return Chunk(x[kept], counts, epoch)
+
+    def held_out_contexts(self) -> Tensor:
+        return torch.from_numpy(self._held_out_contexts)
+
+    def held_out(self) -> Tensor:
+        parts = self.held_out_contexts().split(self._rows_per_chunk)
+        return torch.cat([self._chunk(tokens).rows.cpu() for tokens in parts])

@@ -1,0 +1,94 @@
+"""A model whose matrix products can run in 16 bits while all else stays in float32.
+
+Biases, attention and the residual stream need float32: Pythia's query and key biases are so large
+that a model cast whole to bfloat16 gives activations that are 21% wrong after whitening.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from isotrope.devices import fast_dtype
+from isotrope.kernels.product import linear, packed
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str
+    attention: torch.dtype  # of the attention layers' projections
+    other: torch.dtype
+
+
+FLOAT32 = Precision("float32", torch.float32, torch.float32)
+
+
+def reduced_precisions(device: torch.device) -> list[Precision]:
+    """Those that beat float32 on this device, fastest first."""
+    ladder = []
+    if fast_dtype(device) == torch.bfloat16:
+        ladder.append(Precision("bfloat16", torch.bfloat16, torch.bfloat16))
+    if device.type != "cpu":
+        ladder.append(Precision("float16", torch.float16, torch.float16))
+    if fast_dtype(device) == torch.bfloat16:
+        ladder.append(Precision("bfloat16 outside attention", torch.float32, torch.bfloat16))
+    return ladder
+
+
+class Product(nn.Module):
+    """A linear layer with float32 input, output and bias."""
+
+    stored: Tensor
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self.out_features, self.in_features = weight.shape
+        # Most checkpoints hold 16-bit weights, which need no more room than that.
+        halves = (weight.to(dtype) for dtype in (torch.bfloat16, torch.float16))
+        self.register_buffer(
+            "stored",
+            next(
+                (half for half in halves if (half[:8] == weight[:8]).all() and (half == weight).all()), weight
+            ),
+        )
+        self.bias = bias
+        self.use(torch.float32)
+
+    @property
+    def weight(self) -> Tensor:
+        """For the few models that read a layer's weight instead of calling it."""
+        return self.stored.float()
+
+    def use(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        self._prepared: Tensor | None = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = packed(self.stored, self._dtype) if self._prepared is None else self._prepared
+        # On a GPU, memory is too scarce to keep a float32 copy, and making one is cheap.
+        if x.is_cpu or self._dtype != torch.float32:
+            self._prepared = weight
+        if self._dtype == torch.float32:
+            return linear(x, weight, self.bias)
+        y = linear(x.to(self._dtype), weight).float()
+        return y if self.bias is None else y.add_(self.bias)
+
+
+def swap_layers(model: nn.Module) -> None:
+    """Put a `Product` in the place of every linear layer."""
+    for name in [name for name, _ in model.named_modules()]:
+        module = model.get_submodule(name)
+        if type(module) is nn.Linear:
+            model.set_submodule(name, Product(module.weight.detach(), module.bias))
+        elif type(module).__name__ == "Conv1D":  # GPT-2's transposed linear layer
+            model.set_submodule(
+                name, Product(module.get_parameter("weight").detach().T, module.get_parameter("bias"))
+            )
+        elif type(module).__name__ == "NewGELUActivation":  # the same function, in one pass instead of eight
+            model.set_submodule(name, nn.GELU(approximate="tanh"))
+
+
+def set_precision(blocks: nn.Module, precision: Precision) -> None:
+    for name, module in blocks.named_modules():
+        if isinstance(module, Product):
+            module.use(precision.attention if "attn" in name or "attention" in name else precision.other)

@@ -1,0 +1,33 @@
+"""`isotrope export`: write an SAE in a peer library's format."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from isotrope.config import ExportConfig
+from isotrope.errors import explained
+from isotrope.formats import dictionary_learning, load, saelens, sparsify
+from isotrope.sae import SAE
+from isotrope.storage import check_unoccupied
+
+_WRITERS = {
+    "saelens": saelens.write,
+    "sparsify": sparsify.write,
+    "dictionary_learning": dictionary_learning.write,
+}
+
+
+def export(sae: SAE | str | os.PathLike[str], config: ExportConfig | None = None, /, **options: Any) -> Path:
+    """The peer's loader gives the same latents and reconstruction. The options are `format` and `out`."""
+    config = ExportConfig.of(config, options)
+    check_unoccupied(config.out)
+    sae = sae if isinstance(sae, SAE) else load(sae)
+    # Written aside first, so that a refusal leaves nothing behind.
+    with explained(f"cannot write {config.out}", OSError), tempfile.TemporaryDirectory() as aside:
+        _WRITERS[config.format](sae, Path(aside))
+        config.out.mkdir(parents=True, exist_ok=True)
+        for file in Path(aside).iterdir():
+            shutil.move(file, config.out)
+    return config.out

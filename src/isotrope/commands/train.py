@@ -1,0 +1,150 @@
+"""`isotrope train`: from a model or from activations to a scored SAE on disk."""
+
+import gc
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from isotrope.activations.batches import WINDOW_BYTES, Batches
+from isotrope.activations.exclusion import TokenCounts
+from isotrope.activations.from_arrays import IterableSource
+from isotrope.activations.source import Source
+from isotrope.activations.store import Store
+from isotrope.commands.supply import Supply, is_paths
+from isotrope.config import Runtime, SaeOptions, TrainConfig
+from isotrope.devices import fast_dtype, pick_device
+from isotrope.errors import InputError
+from isotrope.evaluation.held_out import held_out_scores
+from isotrope.formats import load
+from isotrope.kernels import kernels_for
+from isotrope.progress import note
+from isotrope.resources import check_disk, check_memory, memory_of
+from isotrope.sae import SAE
+from isotrope.storage import JobFolder, digest
+from isotrope.training.loop import train_together
+from isotrope.training.recipe import make_recipe
+from isotrope.training.run import RECORD, Diverged, Run
+from isotrope.training.trainer import memory_needed
+
+# The rest is left for the model and the shuffle buffer.
+MEMORY_SHARE = 0.6
+_NOT_SETTINGS = {"out", "checkpoint_seconds", *Runtime.model_fields}
+_PER_SAE = {"seed", "snapshots", *SaeOptions.model_fields} - {"batch_size", "tokens", "recipe"}
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    folder: Path
+    scores: dict[str, Any]  # on held-out activations
+    tokens: dict[str, Any]  # how many were trained on, read and left out
+
+    @property
+    def sae(self) -> SAE:
+        return load(self.folder)
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    def __str__(self) -> str:
+        scores, passes = self.scores, self.tokens["epochs"]
+        ce = scores["ce_loss_score"]
+        return "\n".join(
+            [
+                f"Saved in {self.folder}. On {scores['held_out_tokens']:,} held-out tokens:",
+                f"  explained variance  {scores['explained_variance']:.4f}",
+                f"  L0                  {scores['l0']:.1f}",
+                f"  dead share          {scores['dead_share']:.2%}",
+                f"  CE loss score       {f'{ce:.4f}' if ce is not None else 'skipped: ' + scores['ce_skipped']}",
+                f"Trained on {self.tokens['trained_on']:,} tokens"
+                + (f", in {passes} passes over the data." if passes > 1 else "."),
+                f"The data gave {TokenCounts(**self.tokens['read'])}.",
+            ]
+        )
+
+
+def train(config: TrainConfig | None = None, /, **options: Any) -> TrainResult:
+    """Train an SAE, or continue an interrupted run. The options are those of `TrainConfig`.
+
+    `activations` may also be an [n, d] tensor or array, or an iterable of batches.
+    """
+    return train_many([config or {}], **options)[0]
+
+
+def train_many(variants: Iterable[TrainConfig | dict[str, Any]], /, **shared: Any) -> list[TrainResult]:
+    """Train several SAEs. Those with the same data, data seed, batch size and length share one pass."""
+    given = shared.get("activations")
+    given = None if is_paths(given) else shared.pop("activations", None)
+    configs = [
+        TrainConfig.of(each, shared) if isinstance(each, TrainConfig) else TrainConfig(**shared | each)
+        for each in variants
+    ]
+    if len({config.out.resolve() for config in configs}) < len(configs):
+        raise InputError("each SAE needs an --out of its own")
+
+    supplies: dict[str, Supply] = {}
+    groups: dict[Supply, list[tuple[TrainConfig, JobFolder]]] = {}
+    folders = []
+    for config in configs:
+        stream = config.as_json(exclude=_NOT_SETTINGS | _PER_SAE) | {"data_seed": config.order_seed}
+        if (key := digest([stream, config.device])) not in supplies:
+            if supplies and isinstance(given, Iterator):
+                raise InputError(
+                    "an iterator is read once, so its SAEs must share seed, batch size and tokens"
+                )
+            supplies[key] = Supply(config, given)
+        settings = config.as_json(exclude=_NOT_SETTINGS) | stream | supplies[key].identity
+        folders.append(JobFolder(config.out, RECORD, settings))
+        if not folders[-1].finished:
+            groups.setdefault(supplies[key], []).append((config, folders[-1]))
+
+    failures = [failure for supply, jobs in groups.items() for failure in _train_group(supply.open(), jobs)]
+    if failures:
+        raise Diverged("; ".join(map(str, failures)))
+    return [TrainResult(folder.path, folder.record["scores"], folder.record["tokens"]) for folder in folders]
+
+
+def _train_group(source: Source, jobs: Sequence[tuple[TrainConfig, JobFolder]]) -> list[Diverged]:
+    config = jobs[0][0]
+    device = pick_device(config.device)
+    runs = [Run(each, folder, make_recipe(each, source.d, source.size), source) for each, folder in jobs]
+    untrained = [run for run in runs if not run.folder.record.get("trained")]
+    passes = list(_as_memory_allows(untrained, source.d, MEMORY_SHARE * memory_of(device)))
+    for together in passes:
+        needed = sum(memory_needed(source.d, run.recipe.width) for run in together)
+        check_memory(device, needed + WINDOW_BYTES)
+        # A checkpoint is two thirds of that, and for a moment there are two of one run's.
+        check_disk(config.out, 2 / 3 * needed * (1 + 1 / len(together)))
+
+    failures = []
+    for together in passes:
+        # An iterable cannot go back, so the whitener's sample has to fit in the first window.
+        least = max(run.recipe.whitener_tokens for run in runs) if isinstance(source, IterableSource) else 1
+        batches = Batches(source, config.batch_size, runs[0].recipe.steps, config.order_seed, device, least)
+        kernels = kernels_for(device, fast_dtype(device, config.precision))
+        failures += train_together(together, batches, kernels)
+        del batches, kernels
+        gc.collect()
+
+    if trained := [run for run in runs if run.folder.record.get("trained")]:
+        note("Scoring on held-out activations.", config.quiet)
+        for run, scores in zip(
+            trained, held_out_scores([run.config.out for run in trained], source, device), strict=True
+        ):
+            tokens = run.folder.record["tokens"]
+            if isinstance(source, Store):
+                tokens["read"] = asdict(source.counts)
+            with run.folder.claimed():
+                run.folder.update(scores=scores, tokens=tokens, finished=True)
+    return failures
+
+
+def _as_memory_allows(runs: Sequence[Run], d: int, budget: float) -> Iterator[list[Run]]:
+    together: list[Run] = []
+    for run in runs:
+        if together and sum(memory_needed(d, each.recipe.width) for each in (*together, run)) > budget:
+            yield together
+            together = []
+        together.append(run)
+    if together:
+        yield together

@@ -1,0 +1,30 @@
+"""Which device to run on, and which number formats are fast there."""
+
+import platform
+from functools import cache
+
+import torch
+
+from isotrope.errors import explained
+
+
+def pick_device(name: str = "auto") -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
+    with explained(f"device '{name}' is not available", RuntimeError, AssertionError, ImportError):
+        return torch.zeros(1, device=name).device
+
+
+def fast_dtype(device: torch.device, precision: str = "auto") -> torch.dtype:
+    """bfloat16 where the hardware multiplies it; emulated, it is slower than float32."""
+    if device.type == "cuda":
+        native = torch.cuda.get_device_capability(device)[0] >= 8
+    else:
+        native = uses_onednn(device) and torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if native and precision == "auto" else torch.float32
+
+
+@cache
+def uses_onednn(device: torch.device) -> bool:
+    on_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    return device.type == "cpu" and on_x86 and torch.backends.mkldnn.is_available()

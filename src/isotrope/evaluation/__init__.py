@@ -1,0 +1,1 @@
+"""SAEBench's metrics, each with an interval."""

@@ -1,0 +1,85 @@
+"""What the readers of all formats share."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from isotrope.errors import InputError
+from isotrope.sae import SAE, JumpRelu, TopK
+from isotrope.sae.objective import Rule
+
+# TransformerLens's short names, and the Hub ids that they stand for.
+_HUB_IDS = {
+    r"gpt2(-small)?": "openai-community/gpt2",
+    r"(gpt2-(medium|large|xl))": r"openai-community/\1",
+    r"(distilgpt2|distillgpt2)": "distilbert/distilgpt2",
+    r"(pythia-.*)": r"EleutherAI/\1",
+    r"(gemma-.*)": r"google/\1",
+}
+
+
+def hub_id(model_name: str) -> str:
+    matches = ((re.fullmatch(pattern, model_name), full) for pattern, full in _HUB_IDS.items())
+    return next((match.expand(full) for match, full in matches if match), model_name)
+
+
+def refuse(source: Path, what: str) -> InputError:
+    return InputError(f"{source} uses {what}, which isotrope cannot represent exactly")
+
+
+class Tensors:
+    """A file's tensors, each of which must be taken, so that no part of an SAE is silently lost."""
+
+    def __init__(self, tensors: dict[str, Any], source: Path) -> None:
+        self.left, self.source = dict(tensors), source
+
+    def take(self, name: str) -> Tensor:
+        if not isinstance(tensor := self.left.pop(name, None), Tensor):
+            raise InputError(f"{self.source} has no tensor '{name}'")
+        if not tensor.isfinite().all():
+            raise InputError(f"tensor '{name}' of {self.source} holds NaN or infinite values")
+        # Copied, so that the SAE does not depend on a mapped file.
+        return tensor.float().clone()
+
+    def sae(
+        self,
+        rule: Rule,
+        W_enc: Tensor,
+        b_enc: Tensor,
+        W_dec: Tensor,
+        b_dec: Tensor,
+        metadata: dict[str, Any],
+        centres_input: bool = True,
+    ) -> SAE:
+        if self.left:
+            raise refuse(self.source, f"the tensor '{min(self.left)}'")
+        d, width = b_dec.numel(), b_enc.numel()
+        vectors = [b_enc, rule.threshold] if isinstance(rule, JumpRelu) else [b_enc]
+        if (W_enc.shape, W_dec.shape, b_dec.shape) != ((d, width), (width, d), (d,)) or any(
+            v.shape != (width,) for v in vectors
+        ):
+            raise InputError(f"the tensors of {self.source} have shapes that do not fit together")
+        if isinstance(rule, TopK) and not (isinstance(rule.k, int) and 0 < rule.k <= width):
+            raise InputError(f"{self.source} has k = {rule.k} for {width} latents")
+        known = {key: value for key, value in metadata.items() if value is not None}
+        return SAE(rule, W_enc, b_enc, W_dec, b_dec, known, centres_input)
+
+
+def gated_encoder(
+    W_enc: Tensor, b_gate: Tensor, b_mag: Tensor, r_mag: Tensor
+) -> tuple[JumpRelu, Tensor, Tensor]:
+    """A Gated encoder is a JumpReLU one: its gate opens where the magnitude passes a fixed value."""
+    scale = r_mag.exp()
+    return JumpRelu(b_mag - b_gate * scale), W_enc * scale, b_mag
+
+
+def block_of(metadata: dict[str, Any]) -> int | None:
+    """The block whose output an SAE reads, if it reads one."""
+    match = re.fullmatch(r"blocks\.(\d+)\.hook_resid_(post|pre)", metadata.get("hook_name") or "")
+    return int(match[1]) - (match[2] == "pre") if match else None
+
+
+def after_block(layer: int | str) -> str:
+    return f"blocks.{layer}.hook_resid_post"

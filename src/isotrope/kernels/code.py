@@ -1,0 +1,71 @@
+"""The sparse code that passes between architectures and back ends."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class SparseCode:
+    """Latents in compressed rows: token t owns the entries from `offsets[t]` to `offsets[t + 1]`.
+
+    An entry whose value is 0 is padding and did not fire. That lets TopK keep a fixed shape.
+    """
+
+    offsets: Tensor  # [tokens + 1] int32
+    latents: Tensor  # [entries] int32
+    values: Tensor  # [entries] float32
+    shape: tuple[int, ...]  # of the dense form, [..., width]
+
+    @classmethod
+    def from_rows(cls, latents: Tensor, values: Tensor, width: int) -> Self:
+        """From [tokens, k] tensors."""
+        tokens, k = latents.shape
+        offsets = torch.arange(tokens + 1, dtype=torch.int32, device=latents.device) * k
+        return cls(offsets, latents.flatten().int(), values.flatten().float(), (tokens, width))
+
+    @classmethod
+    def from_counts(cls, counts: Tensor, latents: Tensor, values: Tensor, width: int) -> Self:
+        """From the number of entries of each token."""
+        offsets = torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int()
+        return cls(offsets, latents.int(), values.float(), (len(counts), width))
+
+    @classmethod
+    def from_dense(cls, dense: Tensor) -> Self:
+        rows = dense.reshape(-1, dense.shape[-1])
+        tokens, latents = rows.nonzero(as_tuple=True)
+        counts = tokens.bincount(minlength=len(rows))
+        return replace(
+            cls.from_counts(counts, latents, rows[tokens, latents], rows.shape[1]), shape=(*dense.shape,)
+        )
+
+    @property
+    def width(self) -> int:
+        return self.shape[-1]
+
+    def tokens(self) -> Tensor:
+        """The token of each entry."""
+        return torch.repeat_interleave(self.offsets.diff(), output_size=len(self.values))
+
+    def with_values(self, values: Tensor) -> Self:
+        return replace(self, values=values)
+
+    def per_latent(self, entries: Tensor) -> Tensor:
+        """Sum one number per entry into one per latent."""
+        return entries.new_zeros(self.width).index_add_(0, self.latents, entries)
+
+    def times(self, rows: Tensor) -> Tensor:
+        """The dense form @ rows."""
+        sums = torch.nn.functional.embedding_bag(
+            self.latents, rows, self.offsets[:-1], mode="sum", per_sample_weights=self.values.to(rows.dtype)
+        )
+        return sums.view(*self.shape[:-1], rows.shape[1])
+
+    def to_dense(self) -> Tensor:
+        places = self.tokens().long() * self.width + self.latents
+        return (
+            self.values.new_zeros(math.prod(self.shape)).index_add_(0, places, self.values).view(self.shape)
+        )

@@ -1,0 +1,102 @@
+"""The CPU back end: oneDNN for the encoder's product, Numba for all that is sparse."""
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from isotrope.kernels import numba_rows, numba_select
+from isotrope.kernels.code import SparseCode
+from isotrope.kernels.portable import AdamStep, PortableKernels, Usage
+
+
+def _arrays(*tensors: Tensor) -> list[np.ndarray]:
+    """NumPy has no bfloat16, so it travels as its bits."""
+    return [
+        (t.view(torch.int16) if t.dtype == torch.bfloat16 else t).detach().contiguous().numpy()
+        for t in tensors
+    ]
+
+
+def _keys(floats: Tensor) -> np.ndarray:
+    return floats.view(torch.int16 if floats.dtype == torch.bfloat16 else torch.int32).numpy()
+
+
+class CpuKernels(PortableKernels):
+    dense_above = 0.06
+    # Selection finds a chunk of this size still in the last-level cache.
+    chunk_bytes = 2**23
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        threads = torch.get_num_threads()
+        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+        # Both share one OpenMP pool, whose size Numba resets when it starts.
+        torch.set_num_threads(threads)
+
+    def zeros(self, *shape: int) -> Tensor:
+        # NumPy asks for huge pages, which speeds up reading rows at random. Rows start on a cache line.
+        size = int(np.prod(shape))
+        storage = np.zeros(size + 16, np.float32)
+        start = -storage.ctypes.data % 64 // 4
+        return torch.from_numpy(storage[start : start + size].reshape(shape))
+
+    def _top_k(self, pre: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        values, latents = pre.new_zeros(len(pre), k), torch.zeros(len(pre), k, dtype=torch.int32)
+        numba_select.top_k(_keys(pre), _keys(values), latents.numpy())
+        return values, latents
+
+    def _positive(self, pre: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        counts = np.empty(len(pre), np.int64)
+        numba_select.count_positive(_keys(pre), counts)
+        latents = torch.empty(int(counts.sum()), dtype=torch.int32)
+        values = pre.new_empty(len(latents))
+        numba_select.gather_positive(_keys(pre), counts.cumsum() - counts, latents.numpy(), _keys(values))
+        return torch.from_numpy(counts), latents, values
+
+    def reconstruct(
+        self, code: SparseCode, decoder: Tensor, target: Tensor, weights: Tensor, cost: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        error, d_pre = torch.empty(target.shape), torch.empty_like(code.values)
+        decoder = self.rounded("weight", decoder)
+        numba_rows.reconstruct(
+            *_arrays(code.offsets, code.latents, code.values, decoder, target, weights, cost, error, d_pre)
+        )
+        return error, d_pre
+
+    def gradients(
+        self,
+        code: SparseCode,
+        d_pre: Tensor,
+        x: Tensor,
+        d_output: Tensor,
+        d_encoder: Tensor,
+        d_decoder: Tensor,
+    ) -> Usage:
+        starts, tokens, values, d_values = numba_rows.by_latent(
+            *_arrays(code.offsets, code.latents, code.values, d_pre), code.width
+        )
+        mass, d_bias = torch.empty(code.width), torch.empty(code.width)
+        for factors, rows, out, sums in (values, d_output, d_decoder, mass), (d_values, x, d_encoder, d_bias):
+            numba_rows.transposed_product(
+                starts, tokens, factors, *_arrays(self.rounded("rows", rows), out, sums)
+            )
+        return Usage(torch.from_numpy(np.diff(starts)).float(), mass, d_bias)
+
+    def project(self, gradient: Tensor, unit_rows: Tensor) -> None:
+        numba_rows.project(gradient.numpy(), unit_rows.numpy())
+
+    def adam(
+        self, rows: Tensor, gradient: Tensor, mean: Tensor, square: Tensor, step: AdamStep, unit_rows: bool
+    ) -> None:
+        numbers = (
+            step.rate,
+            1 - step.beta1,
+            1 - step.beta2,
+            step.root_correction,
+            step.epsilon,
+            step.clip.item(),
+        )
+        numba_rows.adam(
+            *_arrays(rows, gradient, mean, square), tuple(np.array(numbers, np.float32)), unit_rows
+        )

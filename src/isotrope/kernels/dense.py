@@ -1,0 +1,59 @@
+"""The same operations as dense products, for codes in which a large share of the latents fire."""
+
+import torch
+from torch import Tensor
+
+from isotrope.kernels.portable import PortableKernels, Usage
+from isotrope.kernels.product import linear
+
+
+class DenseKernels:
+    """A code is a [tokens, width] tensor here. It is valid until the next selection."""
+
+    def __init__(self, sparse: PortableKernels) -> None:
+        self.sparse = sparse
+        self.dtype = sparse.dtype
+
+    def _product(self, a: Tensor, b: Tensor, out: Tensor) -> Tensor:
+        """out = a @ b.T"""
+        a, b = a.to(self.dtype), b.to(self.dtype)
+        if self.dtype == torch.float32:
+            rows = self.sparse.chunk_rows(len(b))
+            for part, result in zip(a.split(rows), out.split(rows), strict=True):
+                result.copy_(linear(part, b))
+            return out
+        if out.dtype == self.dtype:
+            return torch.mm(a, b.T, out=out)
+        return out.copy_(torch.mm(a, b.T, out=self.sparse.scratch("product", *out.shape)))
+
+    def positive(self, x: Tensor, encoder: Tensor, bias: Tensor) -> Tensor:
+        code = self.sparse.scratch("code", len(x), len(encoder))
+        start = 0
+        for pre in self.sparse.pre_activations(x, encoder, bias):
+            torch.clamp_min(pre, 0, out=code[start : start + len(pre)])
+            start += len(pre)
+        return code
+
+    def top_k(self, x: Tensor, encoder: Tensor, bias: Tensor, k: int) -> Tensor:
+        if k >= len(encoder):
+            return self.positive(x, encoder, bias)
+        top = self.sparse.top_k(x, encoder, bias, k)
+        code = self.sparse.scratch("code", len(x), len(encoder)).zero_()
+        return code.scatter_add_(1, top.latents.view(-1, k).long(), top.values.view(-1, k).to(self.dtype))
+
+    def reconstruct(
+        self, code: Tensor, decoder: Tensor, target: Tensor, weights: Tensor, cost: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        decoder = self.sparse.rounded("weight", decoder)
+        error = self._product(code, decoder.T, torch.empty_like(target)).sub_(target)
+        d_pre = self._product(error * weights, decoder, self.sparse.scratch("d_pre", *code.shape))
+        d_pre += cost.to(self.dtype)
+        return error, torch.ops.aten.threshold_backward(d_pre, code, 0, grad_input=d_pre)
+
+    def gradients(
+        self, code: Tensor, d_pre: Tensor, x: Tensor, d_output: Tensor, d_encoder: Tensor, d_decoder: Tensor
+    ) -> Usage:
+        self._product(d_pre.T, x.T, d_encoder)
+        self._product(code.T, d_output.T, d_decoder)
+        d_bias, mass = d_pre.sum(0).float(), code.sum(0).float()
+        return Usage(torch.sign(code, out=d_pre).sum(0).float(), mass, d_bias)

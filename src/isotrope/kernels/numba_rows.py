@@ -1,0 +1,163 @@
+"""Numba loops over weight rows. One thread computes each output, so thread count changes no bit."""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import njit, prange, types
+from numba.extending import intrinsic
+
+# Sums may be reordered and fused, but NaN must survive so that divergence shows.
+_FAST = {"reassoc", "contract", "arcp", "nsz", "afn"}
+_serial = njit(cache=True, fastmath=_FAST, error_model="numpy", forceinline=True)
+_parallel = njit(cache=True, fastmath=_FAST, error_model="numpy", parallel=True)
+ZERO, ONE = np.float32(0), np.float32(1)
+# Moments of idle latents decay into subnormal numbers, which are very slow on some processors.
+TINY = np.float32(1e-30)
+
+
+@intrinsic
+def _float(_context: Any, number: Any) -> Any:
+    """A float32, or a bfloat16 held in an int16. Reading rows at random is twice as fast in 16 bits."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        if number == types.float32:
+            return arguments[0]
+        word = ir.IntType(32)
+        return builder.bitcast(builder.shl(builder.zext(arguments[0], word), word(16)), ir.FloatType())
+
+    return types.float32(number), generate
+
+
+@_serial
+def _dot(a: np.ndarray, b: np.ndarray) -> np.float32:
+    total = ZERO
+    for i in range(len(a)):
+        total += a[i] * _float(b[i])
+    return total
+
+
+@_serial
+def _combine(out: np.ndarray, rows: np.ndarray, which: np.ndarray, factors: np.ndarray) -> None:
+    """out = factors @ rows[which], four rows at a time to keep several loads in flight."""
+    for i in range(len(out)):
+        out[i] = ZERO
+    whole = len(which) - len(which) % 4
+    for j in range(0, whole, 4):
+        a, b, c, d = rows[which[j]], rows[which[j + 1]], rows[which[j + 2]], rows[which[j + 3]]
+        fa, fb, fc, fd = factors[j], factors[j + 1], factors[j + 2], factors[j + 3]
+        for i in range(len(out)):
+            out[i] += fa * _float(a[i]) + fb * _float(b[i]) + fc * _float(c[i]) + fd * _float(d[i])
+    for j in range(whole, len(which)):
+        a, fa = rows[which[j]], factors[j]
+        for i in range(len(out)):
+            out[i] += fa * _float(a[i])
+
+
+@_parallel
+def reconstruct(
+    offsets: np.ndarray,
+    latents: np.ndarray,
+    values: np.ndarray,
+    decoder: np.ndarray,
+    target: np.ndarray,
+    weights: np.ndarray,
+    cost: np.ndarray,
+    error: np.ndarray,
+    d_pre: np.ndarray,
+) -> None:
+    """Forward and backward share one pass per token, while its decoder rows are in cache."""
+    for token in prange(len(target)):
+        start, stop = offsets[token], offsets[token + 1]
+        out, wanted = error[token], target[token]
+        _combine(out, decoder, latents[start:stop], values[start:stop])
+        d_output = np.empty(len(out), np.float32)
+        for i in range(len(out)):
+            out[i] -= wanted[i]
+            d_output[i] = out[i] * weights[i]
+        for j in range(start, stop):
+            d_pre[j] = _dot(d_output, decoder[latents[j]]) + cost[latents[j]] if values[j] > 0 else ZERO
+
+
+@_serial
+def by_latent(
+    offsets: np.ndarray, latents: np.ndarray, values: np.ndarray, d_pre: np.ndarray, width: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Counting sort of the entries that fired: each latent's start, then tokens, values and gradients."""
+    starts = np.zeros(width + 1, np.int64)
+    for j in range(len(latents)):
+        starts[latents[j] + 1] += values[j] > 0
+    starts = np.cumsum(starts)
+    places = starts.copy()
+    tokens = np.empty(starts[-1], np.int32)
+    sorted_values, sorted_d_pre = np.empty(starts[-1], np.float32), np.empty(starts[-1], np.float32)
+    for token in range(len(offsets) - 1):
+        for j in range(offsets[token], offsets[token + 1]):
+            if values[j] > 0:
+                place = places[latents[j]]
+                places[latents[j]] += 1
+                tokens[place], sorted_values[place], sorted_d_pre[place] = token, values[j], d_pre[j]
+    return starts, tokens, sorted_values, sorted_d_pre
+
+
+@_parallel
+def transposed_product(
+    starts: np.ndarray,
+    tokens: np.ndarray,
+    factors: np.ndarray,
+    rows: np.ndarray,
+    out: np.ndarray,
+    sums: np.ndarray,
+) -> None:
+    for latent in prange(len(out)):
+        start, stop = starts[latent], starts[latent + 1]
+        _combine(out[latent], rows, tokens[start:stop], factors[start:stop])
+        total = ZERO
+        for j in range(start, stop):
+            total += factors[j]
+        sums[latent] = total
+
+
+@_parallel
+def project(gradient: np.ndarray, unit_rows: np.ndarray) -> None:
+    for latent in prange(len(gradient)):
+        out, row = gradient[latent], unit_rows[latent]
+        along = _dot(out, row)
+        for i in range(len(out)):
+            out[i] -= along * row[i]
+
+
+@_parallel
+def adam(
+    rows: np.ndarray,
+    gradient: np.ndarray,
+    mean: np.ndarray,
+    square: np.ndarray,
+    numbers: np.ndarray,
+    unit_rows: bool,
+) -> None:
+    for latent in prange(len(rows)):
+        _adam_row(rows[latent], gradient[latent], mean[latent], square[latent], numbers, unit_rows)
+
+
+@_serial
+def _adam_row(
+    row: np.ndarray,
+    gradient: np.ndarray,
+    mean: np.ndarray,
+    square: np.ndarray,
+    numbers: np.ndarray,
+    unit: bool,
+) -> None:
+    rate, share1, share2, root_correction, epsilon, clip = numbers
+    for i in range(len(row)):
+        g = gradient[i] * clip
+        m = mean[i] + share1 * (g - mean[i])
+        v = square[i] + share2 * (g * g - square[i])
+        mean[i] = ZERO if abs(m) < TINY else m
+        square[i] = ZERO if v < TINY else v
+        row[i] -= rate * m / (np.sqrt(v) / root_correction + epsilon)
+    if unit:
+        scale = ONE / max(np.sqrt(_dot(row, row)), np.float32(1e-12))
+        for i in range(len(row)):
+            row[i] *= scale

@@ -1,0 +1,132 @@
+"""The sparse operations in plain PyTorch, for any device. Other back ends override these methods."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from isotrope.kernels.code import SparseCode
+from isotrope.kernels.product import linear
+
+
+class Usage(NamedTuple):
+    """Per-latent sums over a batch."""
+
+    count: Tensor  # type: ignore[assignment]  # tokens on which the latent fired
+    mass: Tensor  # its activations
+    d_bias: Tensor  # its pre-activations' gradients
+
+
+@dataclass(frozen=True)
+class AdamStep:
+    rate: float  # the learning rate over the first moment's bias correction
+    beta1: float
+    beta2: float
+    root_correction: float  # the square root of the second moment's bias correction
+    epsilon: float
+    clip: Tensor  # scalar factor on the gradient
+
+
+class PortableKernels:
+    """Shapes: x [tokens, d], encoder and decoder [width, d]. Only `positive` waits for the device."""
+
+    # Share of firing latents above which dense products beat the sparse kernels.
+    dense_above = 0.01
+    # Of pre-activations held at once.
+    chunk_bytes = 2**29
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype  # of the factors in products; sums and updates are float32
+        self._scratch: dict[str, Tensor] = {}
+
+    def scratch(self, name: str, rows: int, columns: int) -> Tensor:
+        """A reused buffer. Fresh tensors this large cost a CPU more in page faults than in arithmetic."""
+        size = rows * columns
+        if name not in self._scratch or len(self._scratch[name]) < size:
+            self._scratch[name] = self.zeros(size * self.dtype.itemsize // 4 + 1).view(self.dtype)
+        return self._scratch[name][:size].view(rows, columns)
+
+    def rounded(self, name: str, matrix: Tensor) -> Tensor:
+        """The matrix in `dtype`, valid until the next use of that name."""
+        return matrix if matrix.dtype == self.dtype else self.scratch(name, *matrix.shape).copy_(matrix)
+
+    def chunk_rows(self, columns: int) -> int:
+        return max(self.chunk_bytes // (columns * self.dtype.itemsize), 192)
+
+    def zeros(self, *shape: int) -> Tensor:
+        """Storage for weights and their optimiser state."""
+        return torch.zeros(shape, device=self.device)
+
+    def pre_activations(self, x: Tensor, encoder: Tensor, bias: Tensor) -> Iterator[Tensor]:
+        weight, bias = self.rounded("weight", encoder), bias.to(self.dtype)
+        for chunk in self.rounded("rows", x).split(self.chunk_rows(len(encoder))):
+            yield linear(chunk, weight, bias)
+
+    def top_k(self, x: Tensor, encoder: Tensor, bias: Tensor, k: int) -> SparseCode:
+        """Each token's k largest pre-activations, as far as they are positive."""
+        chunks = (self._top_k(pre, k) for pre in self.pre_activations(x, encoder, bias))
+        values, latents = (torch.cat(parts) for parts in zip(*chunks, strict=True))
+        return SparseCode.from_rows(latents, values, len(encoder))
+
+    def positive(self, x: Tensor, encoder: Tensor, bias: Tensor) -> SparseCode:
+        """All positive pre-activations."""
+        chunks = map(self._positive, self.pre_activations(x, encoder, bias))
+        counts, latents, values = (torch.cat(parts) for parts in zip(*chunks, strict=True))
+        return SparseCode.from_counts(counts, latents, values, len(encoder))
+
+    def _top_k(self, pre: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        values, latents = pre.topk(k, sorted=False)
+        return values.relu(), latents
+
+    def _positive(self, pre: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        code = SparseCode.from_dense(pre.relu_())
+        return code.offsets.diff(), code.latents, code.values
+
+    def reconstruct(
+        self, code: SparseCode, decoder: Tensor, target: Tensor, weights: Tensor, cost: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """For the loss ½·Σ weights·error² + Σ cost·code, with error = code @ decoder − target:
+        the error, and the gradient at each entry's pre-activation."""
+        with torch.enable_grad():
+            values = code.values.detach().requires_grad_()
+            decoded = code.with_values(values).times(decoder)
+        error = decoded.detach() - target
+        (d_values,) = torch.autograd.grad(decoded, values, error * weights)
+        return error, (d_values + cost[code.latents]) * (code.values > 0)
+
+    def gradients(
+        self,
+        code: SparseCode,
+        d_pre: Tensor,
+        x: Tensor,
+        d_output: Tensor,
+        d_encoder: Tensor,
+        d_decoder: Tensor,
+    ) -> Usage:
+        """Overwrite `d_encoder` with d_pre.T @ x, and `d_decoder` with code.T @ d_output."""
+        latents, order = code.latents.sort(stable=True)
+        edges = torch.arange(code.width + 1, dtype=torch.int32, device=self.device)
+        starts = torch.searchsorted(latents, edges, out_int32=True)
+        by_latent = SparseCode(starts, code.tokens()[order], code.values[order], (code.width, len(x)))
+        d_decoder.copy_(by_latent.times(d_output))
+        d_encoder.copy_(by_latent.with_values(d_pre[order]).times(x))
+        return Usage(*map(code.per_latent, ((code.values > 0).float(), code.values, d_pre)))
+
+    def project(self, gradient: Tensor, unit_rows: Tensor) -> None:
+        """Remove from each row of the gradient its part along the same row of `unit_rows`."""
+        gradient.addcmul_(torch.linalg.vecdot(gradient, unit_rows)[:, None], unit_rows, value=-1)
+
+    def adam(
+        self, rows: Tensor, gradient: Tensor, mean: Tensor, square: Tensor, step: AdamStep, unit_rows: bool
+    ) -> None:
+        """Update `rows` and both moments in place. The gradient is spent."""
+        gradient *= step.clip
+        mean.lerp_(gradient, 1 - step.beta1)
+        square.mul_(step.beta2).addcmul_(gradient, gradient, value=1 - step.beta2)
+        scale = torch.sqrt(square, out=gradient).div_(step.root_correction).add_(step.epsilon)
+        rows.addcdiv_(mean, scale, value=-step.rate)
+        if unit_rows:
+            rows /= rows.norm(dim=1, keepdim=True).clamp_min(1e-12)

@@ -1,0 +1,122 @@
+"""The trained SAE. It takes raw activations and gives raw activations back."""
+
+from dataclasses import replace
+from typing import Any, Literal, overload
+
+import torch
+from torch import Tensor, nn
+
+from isotrope.errors import InputError
+from isotrope.kernels import SparseCode, kernels_for
+from isotrope.kernels.product import linear
+from isotrope.sae.jumprelu import JumpRelu
+from isotrope.sae.objective import Rule
+from isotrope.whitening import Whitener
+
+
+class SAE(nn.Module):
+    """latents = rule((x − b_dec) @ W_enc + b_enc), and x̂ = latents @ W_dec + b_dec.
+
+    `metadata` has SAELens's keys, among them `model_name` and `hook_name`.
+    """
+
+    def __init__(
+        self,
+        rule: Rule,
+        W_enc: Tensor,
+        b_enc: Tensor,
+        W_dec: Tensor,
+        b_dec: Tensor,
+        metadata: dict[str, Any] | None = None,
+        centres_input: bool = True,
+    ) -> None:
+        super().__init__()
+        self.rule, self.metadata = rule, metadata or {}
+        self.centres_input = centres_input  # False where b_dec is not subtracted from the input
+        self.whitener: Whitener | None = None  # for reference only: it is already folded in
+        # Stored transposed, so that each latent's weights lie together.
+        self.W_enc = nn.Parameter(W_enc.T.contiguous().T, requires_grad=False)  # [d, width]
+        self.b_enc = nn.Parameter(b_enc, requires_grad=False)
+        self.W_dec = nn.Parameter(W_dec.contiguous(), requires_grad=False)  # [width, d]
+        self.b_dec = nn.Parameter(b_dec, requires_grad=False)
+
+    @property
+    def d_in(self) -> int:
+        return self.W_enc.shape[0]
+
+    @property
+    def width(self) -> int:
+        return self.W_enc.shape[1]
+
+    @property
+    def device(self) -> torch.device:
+        return self.W_enc.device
+
+    def extra_repr(self) -> str:
+        return f"{self.rule.name}, d_in={self.d_in}, width={self.width}"
+
+    @overload
+    def encode(self, x: Tensor, sparse: Literal[False] = False) -> Tensor: ...
+    @overload
+    def encode(self, x: Tensor, sparse: Literal[True]) -> SparseCode: ...
+    def encode(self, x: Tensor, sparse: bool = False) -> Tensor | SparseCode:
+        """[..., d] activations to [..., width] latents. Only the dense form is differentiable."""
+        x = self._checked(x, self.d_in, "activations")
+        x = x - self.b_dec if self.centres_input else x
+        if not sparse:
+            return self.rule.activate(linear(x, self.W_enc.T, self.b_enc))
+        with torch.no_grad():
+            kernels = kernels_for(self.device, torch.float32)
+            code = self.rule.select(kernels, x.reshape(-1, self.d_in), self.W_enc.T, self.b_enc)
+        return replace(code, shape=(*x.shape[:-1], self.width))
+
+    def decode(self, latents: Tensor | SparseCode) -> Tensor:
+        """[..., width] latents to [..., d] activations."""
+        if isinstance(latents, SparseCode):
+            return latents.times(self.W_dec) + self.b_dec
+        latents = self._checked(latents, self.width, "latents")
+        tracked = torch.is_grad_enabled() and latents.requires_grad
+        # Under 2% of entries, skipping the zeros is faster, but it would lose their gradients.
+        if latents.is_cpu and not tracked and latents.count_nonzero() < latents.numel() / 50:
+            return self.decode(SparseCode.from_dense(latents))
+        return linear(latents, self.W_dec.T, self.b_dec)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.decode(self.encode(x))
+
+    def rescaled(self, factors: Tensor) -> "SAE":
+        """Each latent times its factor, and its decoder row over it. Only a TopK SAE's output changes."""
+        factors = torch.where(factors > 0, factors, 1)
+        rule = JumpRelu(self.rule.threshold * factors) if isinstance(self.rule, JumpRelu) else self.rule
+        W_enc, W_dec = self.W_enc * factors, self.W_dec / factors[:, None]
+        return SAE(rule, W_enc, self.b_enc * factors, W_dec, self.b_dec, self.metadata, self.centres_input)
+
+    def encoder_bias(self, centres_input: bool) -> Tensor:
+        """The b_enc that gives the same latents in a format that does, or does not, subtract b_dec."""
+        sign = int(centres_input) - int(self.centres_input)
+        return self.b_enc + sign * (self.b_dec.double() @ self.W_enc.double()).float() if sign else self.b_enc
+
+    def _checked(self, values: Any, size: int, what: str) -> Tensor:
+        values = torch.as_tensor(values).to(self.W_enc)
+        if values.shape[-1:] != (size,):
+            raise InputError(f"this SAE takes {what} of shape [..., {size}], not {list(values.shape)}")
+        return values
+
+
+def fold(sae: SAE, whitener: Whitener) -> SAE:
+    """From an SAE on whitened activations, the one that gives the same latents for raw activations."""
+
+    def times(rows: Tensor, matrix: Tensor) -> Tensor:
+        out = torch.empty(rows.shape)
+        for part, result in zip(rows.split(4096), out.split(4096), strict=True):
+            result.copy_(part.cpu().double() @ matrix)
+        return out
+
+    W_enc, W_dec = times(sae.W_enc.T, whitener.matrix).T, times(sae.W_dec, whitener.inverse.T)
+    b = sae.b_dec.cpu().double()
+    # No raw b_dec maps to a bias along a dropped direction, so that part moves into b_enc.
+    dropped = whitener.gains == 0
+    b_enc = sae.b_enc.cpu().double() - b[dropped] @ sae.W_enc.cpu()[dropped].double()
+    folded = SAE(sae.rule, W_enc, b_enc.float(), W_dec, whitener.dewhiten(b).float(), sae.metadata)
+    folded.whitener = whitener
+    return folded

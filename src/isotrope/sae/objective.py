@@ -1,0 +1,96 @@
+"""What an architecture has to supply for training, and what it is given."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+from torch import Tensor
+
+from isotrope.kernels import DenseKernels, PortableKernels, Usage
+
+
+@dataclass
+class Weights:
+    """An SAE in the space that it trains in, or its gradients, or one of Adam's moments."""
+
+    encoder: Tensor  # [width, d]
+    decoder: Tensor  # [width, d]
+    b_enc: Tensor  # [width]
+    b_dec: Tensor  # [d]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(vars(self).values())
+
+
+class Fit(NamedTuple):
+    error: Tensor  # [tokens, d] reconstruction − target
+    usage: Usage
+
+
+@dataclass
+class Batch:
+    """The reconstruction loss is the mean over tokens of Σ loss_weights·error²."""
+
+    x: Tensor  # [tokens, d] whitened, less b_dec
+    loss_weights: Tensor  # [d]
+    step: int
+    sparse: PortableKernels
+    dense: DenseKernels
+
+    def kernels(self, density: float) -> Any:
+        """The faster kernels for a code in which this share of the latents fire."""
+        return self.dense if density > self.sparse.dense_above else self.sparse
+
+    def loss(self, error: Tensor) -> Tensor:
+        return error.square().mean(0) @ self.loss_weights
+
+    def fit(
+        self,
+        kernels: Any,
+        code: Any,
+        decoder: Tensor,
+        gradients: Weights,
+        target: Tensor,
+        scale: Tensor | float = 1.0,
+        cost: Tensor | None = None,
+    ) -> Fit:
+        """Overwrite `gradients` with those of scale·loss + mean Σ cost·code, but for b_dec's."""
+        tokens = len(self.x)
+        weights = self.loss_weights * (2 * scale / tokens)
+        cost = decoder.new_zeros(len(decoder)) if cost is None else cost / tokens
+        error, d_pre = kernels.reconstruct(code, decoder, target, weights, cost)
+        usage = kernels.gradients(code, d_pre, self.x, error * weights, gradients.encoder, gradients.decoder)
+        gradients.b_enc.copy_(usage.d_bias)
+        return Fit(error, usage)
+
+
+class Rule(Protocol):
+    """Which latents of a trained SAE fire."""
+
+    name: ClassVar[str]
+
+    def activate(self, pre: Tensor) -> Tensor:
+        """Dense and differentiable."""
+
+    def select(self, kernels: Any, x: Tensor, encoder: Tensor, bias: Tensor) -> Any:
+        """The same, as the kernels' code."""
+
+
+class Objective(Protocol):
+    """An architecture in training."""
+
+    rule: Rule
+    unit_decoder: bool  # whether decoder rows are held at norm 1
+    state: dict[str, Tensor]  # saved in checkpoints
+
+    def prepare(self, idle: Tensor, tokens_ahead: int) -> None:
+        """Called between steps, where reading from the device is allowed.
+
+        `idle` counts the tokens since each latent last fired. The next call comes within `tokens_ahead`.
+        """
+
+    def gradients(self, batch: Batch, weights: Weights, out: Weights, idle: Tensor) -> Fit:
+        """Overwrite `out`, but for b_dec's gradient, which the trainer derives."""
+
+    def report(self) -> dict[str, float]:
+        """Figures for the log."""

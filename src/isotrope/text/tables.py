@@ -1,0 +1,146 @@
+"""Rows of JSON Lines, JSON, CSV, Parquet and Arrow files, streamed."""
+
+import csv
+import itertools
+import json
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from io import TextIOWrapper
+from pathlib import Path
+from typing import IO, Any
+
+from fsspec.compression import compr
+from fsspec.utils import infer_compression
+from zstandard import ZstdError
+
+from isotrope.errors import InputError, explained
+
+Row = dict[str, Any]
+# Characters in one row or cell. A long novel has 3 million.
+MAX_ROW = 2**27
+MAX_JSON_BYTES = 2**30
+HEADER_WITHIN = 50
+_UNREADABLE = OSError, EOFError, ValueError, csv.Error, zlib.error, ZstdError
+
+
+def kind_of(path: Path) -> str:
+    """The file's suffix, under any compression."""
+    return (Path(path.stem) if infer_compression(path.name) else path).suffix.lower()
+
+
+@contextmanager
+def open_text(path: Path, newline: str | None = None) -> Iterator[IO[str]]:
+    with explained(f"cannot read {path}", *_UNREADABLE), path.open("rb") as raw:
+        try:
+            yield TextIOWrapper(
+                compr[infer_compression(path.name)](raw, mode="rb"), "utf-8-sig", newline=newline
+            )
+        except UnicodeDecodeError:
+            raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+
+
+def _lines(file: IO[str], path: Path) -> Iterator[str]:
+    while line := file.readline(MAX_ROW):
+        if len(line) == MAX_ROW:
+            raise InputError(f"{path} has a line of over {MAX_ROW:,} characters, the limit")
+        yield line
+
+
+def _json_rows(path: Path, _wanted: Sequence[str]) -> Iterator[Any]:
+    """JSON Lines, or one array. Both go by either suffix."""
+    with open_text(path) as file:
+        lines = ((number, line) for number, line in enumerate(_lines(file, path), 1) if line.strip())
+        for number, line in lines:
+            if line.lstrip().startswith("[") and kind_of(path) == ".json":
+                if path.stat().st_size > MAX_JSON_BYTES:
+                    raise InputError(f"{path} is a JSON array of over 1 GB, the limit; save it as JSON Lines")
+                yield from json.loads(line + file.read())
+                return
+            try:
+                yield json.loads(line)
+            except json.JSONDecodeError as error:
+                raise InputError(f"{path}, line {number}, is not valid JSON: {error.msg}") from None
+
+
+def _csv_rows(path: Path, wanted: Sequence[str]) -> Iterator[Row]:
+    """The header is the first line that names a wanted column. That settles the separator too."""
+    csv.field_size_limit(MAX_ROW)
+    separators = "\t,;|" if kind_of(path) == ".tsv" else ",;\t|"
+    with open_text(path, newline="") as file:
+        lines = _lines(file, path)
+        top: list[str] = []
+        for line in itertools.islice(lines, HEADER_WITHIN):
+            top.append(line.strip())
+            splits = ((each, next(csv.reader([line], delimiter=each), [])) for each in separators)
+            if found := next((split for split in splits if set(map(_plain, split[1])) & set(wanted)), None):
+                break
+        else:
+            if any(top):
+                raise _no_column(path, wanted, [next(filter(None, top))[:200]])
+            return
+        separator, header = found
+        # People write "a, b" by hand, and then the header shows it.
+        spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
+        reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=spaced)
+        try:
+            for cells in reader:
+                if any(cell.strip() for cell in cells[len(header) :]):
+                    raise csv.Error(f"more cells than the header has; quote text that holds '{separator}'")
+                if any(cell.strip() for cell in cells) and cells != header:
+                    yield dict(itertools.zip_longest(header, cells[: len(header)]))
+        except csv.Error as error:
+            raise InputError(f"{path}, line {len(top) + reader.line_num}: {error}") from None
+
+
+def _parquet_rows(path: Path, _wanted: Sequence[str]) -> Iterator[Row]:
+    from pyarrow import parquet
+
+    with explained(f"cannot read {path}", *_UNREADABLE), parquet.ParquetFile(path, buffer_size=2**20) as file:
+        for batch in file.iter_batches(batch_size=256):
+            yield from batch.to_pylist()
+
+
+def _arrow_rows(path: Path, _wanted: Sequence[str]) -> Iterator[Row]:
+    from pyarrow import ipc
+
+    with explained(f"cannot read {path}", *_UNREADABLE), path.open("rb") as file:
+        for batch in ipc.open_stream(file):
+            yield from batch.to_pylist()
+
+
+READERS: dict[str, Callable[[Path, Sequence[str]], Iterator[Any]]] = {
+    ".jsonl": _json_rows,
+    ".ndjson": _json_rows,
+    ".json": _json_rows,
+    ".csv": _csv_rows,
+    ".tsv": _csv_rows,
+    ".parquet": _parquet_rows,
+    ".arrow": _arrow_rows,
+}
+
+
+def _plain(column: str) -> str:
+    return column.strip().lower()
+
+
+def _no_column(source: object, wanted: Sequence[str], columns: Iterable[str]) -> InputError:
+    return InputError(f"{source} has no '{wanted[0]}' column; it has: {', '.join(columns)}")
+
+
+def with_column(rows: Iterable[Any], wanted: Sequence[str], source: object) -> Iterator[Row]:
+    """Rows with lower-case column names, each holding at least one of the `wanted` columns."""
+    for row in rows:
+        if not isinstance(row, dict):
+            raise InputError(f"{source} has a row that is not an object with named columns")
+        plain = {_plain(column): value for column, value in row.items()}
+        if any(column in plain for column in wanted):
+            yield plain
+        elif row:
+            raise _no_column(source, wanted, row)
+
+
+def read_rows(path: Path, wanted: Sequence[str]) -> Iterator[Row]:
+    if kind_of(path) not in READERS:
+        raise InputError(f"{path} is not a table; its name should end in one of {', '.join(READERS)}")
+    return with_column(READERS[kind_of(path)](path, wanted), wanted, path)

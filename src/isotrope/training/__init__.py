@@ -1,0 +1,1 @@
+"""From batches to weights: recipes, the step, the loop and checkpoints."""

@@ -1,0 +1,126 @@
+"""Several runs fed by one stream of batches."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from isotrope.activations.batches import Batches, Cursor
+from isotrope.errors import InputError
+from isotrope.kernels import PortableKernels
+from isotrope.progress import Progress, note
+from isotrope.training.checkpoint import load_checkpoint
+from isotrope.training.interrupts import Interrupts
+from isotrope.training.recipe import check_whitener_sample
+from isotrope.training.run import Diverged, Run
+from isotrope.training.space import Space
+from isotrope.training.trainer import Trainer
+from isotrope.whitening import Moments
+
+
+def train_together(runs: Sequence[Run], batches: Batches, kernels: PortableKernels) -> list[Diverged]:
+    """Train and save each run. One that diverges stops alone."""
+    config, batch = runs[0].config, batches.batch_size
+    with ExitStack() as stack:
+        fresh = _fresh_trainers([run for run in runs if not run.checkpoint_path.exists()], batches, kernels)
+        for run in runs:
+            stack.enter_context(run.folder.claimed())
+        # Another command may have trained one in the meantime.
+        if not (live := [run for run in runs if not run.folder.record.get("trained")]):
+            return []
+        for run in live:
+            run.begin(
+                *(
+                    (fresh.pop(run), Cursor())
+                    if run in fresh
+                    else load_checkpoint(run.checkpoint_path, run.recipe, kernels)
+                )
+            )
+        first = min(live, key=lambda run: run.trainer.steps_done)
+        start, failures, interrupts = first.trainer.steps_done, list[Diverged](), Interrupts()
+        if start:
+            note(f"Resuming after {start * batch:,} tokens.", config.quiet)
+
+        def each_live(action: Callable[[Run], None]) -> None:
+            for run in list(live):
+                try:
+                    action(run)
+                except Diverged as failure:
+                    failures.append(failure)
+                    live.remove(run)
+
+        stack.enter_context(interrupts.caught())
+        title = "train" if len(runs) == 1 else f"train {len(runs)} SAEs"
+        try:
+            with Progress(title, batches.steps * batch, config.quiet, start * batch) as progress:
+                batches.on_fill = lambda filled, wanted: progress.remark(f"reading {filled / wanted:.0%}")
+                for step, x in enumerate(batches.read(first.cursor, start), start):
+                    with interrupts.held():
+                        each_live(_stepper(x, step, batches.start or Cursor()))
+                    if not live:
+                        break
+                    progress.show((step + 1) * batch, _details(live[0].figures))
+        except (KeyboardInterrupt, InputError):
+            with interrupts.held():
+                each_live(Run.checkpoint)
+            raise
+        if live and batches.end.step < batches.steps:
+            note(
+                f"The activations ended after {batches.end.step * batch:,} of {batches.steps * batch:,} tokens."
+            )
+        with interrupts.held():
+            each_live(lambda run: run.finish(batches.end))
+        return failures
+
+
+def _stepper(x: Tensor, step: int, cursor: Cursor) -> Callable[[Run], None]:
+    whitened: dict[Space, Tensor] = {}
+
+    def advance(run: Run) -> None:
+        # A run that resumed from a later checkpoint waits for the others.
+        if (trainer := run.trainer).steps_done == step:
+            if trainer.space not in whitened:
+                whitened[trainer.space] = trainer.whiten(x)
+            run.step(whitened[trainer.space], cursor)
+
+    return advance
+
+
+def _details(figures: dict[str, float]) -> str:
+    pattern = "L0 {l0:.0f}  explained {explained_variance:.3f}  dead {dead_share:.1%}"
+    return pattern.format(**figures) if figures else ""
+
+
+def _fresh_trainers(runs: Sequence[Run], batches: Batches, kernels: PortableKernels) -> dict[Run, Trainer]:
+    """Fit the whiteners on the stream's first tokens, and initialise. Nothing is written yet."""
+
+    @cache
+    def moments(tokens: int) -> Moments:
+        with _filling(batches, runs[0].config.quiet):
+            sample = itertools.islice(batches.read(Cursor(), 0), -(-tokens // batches.batch_size))
+            first = next(sample, torch.empty(0))
+            ended = batches.end.step * batches.batch_size < batches.window_rows
+            distinct = batches.end.step * batches.batch_size if ended else batches.end.distinct or tokens
+            check_whitener_sample(distinct, batches.source.d)
+            return Moments.of(itertools.chain([first], sample))
+
+    spaces: dict[tuple[object, ...], Space] = {}
+    trainers = {}
+    for run in runs:
+        recipe = run.recipe
+        if (key := (recipe.whiten, recipe.paper, recipe.whitener_tokens)) not in spaces:
+            spaces[key] = Space.fit(recipe, moments(recipe.whitener_tokens), next(batches.first_window()))
+        trainers[run] = Trainer(recipe, spaces[key], kernels)
+        trainers[run].initialise(batches.first_window(), run.config.seed)
+    return trainers
+
+
+@contextmanager
+def _filling(batches: Batches, quiet: bool) -> Iterator[None]:
+    with Progress("fill the shuffle buffer", batches.window_rows, quiet) as progress:
+        batches.on_fill = lambda filled, _wanted: progress.show(filled)
+        yield
+    batches.on_fill = lambda _filled, _wanted: None

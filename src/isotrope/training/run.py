@@ -1,0 +1,115 @@
+"""One training run and its folder."""
+
+import json
+import math
+import time
+from dataclasses import asdict
+from typing import Any
+
+from torch import Tensor
+
+from isotrope.activations.batches import Cursor
+from isotrope.activations.source import Source
+from isotrope.config import TrainConfig
+from isotrope.errors import InputError, explained
+from isotrope.formats import saelens
+from isotrope.sae import SAE
+from isotrope.sae.model import fold
+from isotrope.storage import JobFolder, write_text
+from isotrope.training.checkpoint import save_checkpoint
+from isotrope.training.recipe import Recipe
+from isotrope.training.trainer import STEPS_AHEAD, Trainer
+
+RECORD = "run.json"
+
+
+class Diverged(InputError):
+    pass
+
+
+class Run:
+    trainer: Trainer
+    cursor: Cursor  # of the window that holds its next batch, or of an earlier one
+
+    def __init__(self, config: TrainConfig, folder: JobFolder, recipe: Recipe, source: Source) -> None:
+        self.config, self.folder, self.recipe = config, folder, recipe
+        self.checkpoint_path, self._log_path = config.out / "checkpoint.safetensors", config.out / "log.jsonl"
+        self.figures: dict[str, float] = {}
+        self._metadata = saelens.describe(source.provenance, source.exclusion)
+        self._log_every = max(min(recipe.steps // 100, STEPS_AHEAD), 1)
+        self._snapshots = {max(tokens // recipe.batch_size, 1): tokens for tokens in config.snapshots}
+        if self._snapshots and max(self._snapshots) > recipe.steps:
+            raise InputError(f"--snapshots {max(config.snapshots):,} lies past the end of the run")
+
+    def begin(self, trainer: Trainer, cursor: Cursor) -> None:
+        self.trainer, self.cursor = trainer, cursor
+        self.folder.update(config=self.config.as_json(), recipe=asdict(self.recipe))
+        # Steps past the checkpoint are about to be logged again, and the last line may be cut short.
+        lines = self._log_path.read_text().splitlines(keepends=True) if self._log_path.exists() else []
+        kept = (
+            line for line in lines if line.endswith("\n") and json.loads(line)["step"] <= trainer.steps_done
+        )
+        write_text(self._log_path, "".join(kept))
+        self._saved_at = self._began_at = time.monotonic()
+        self._saved_step = self._first_step = trainer.steps_done
+
+    def step(self, z: Tensor, cursor: Cursor) -> None:
+        self.trainer.step(z)
+        self.cursor, done = cursor, self.trainer.steps_done
+        if done % self._log_every == 0 or done == self.recipe.steps:
+            self._log()
+        if done in self._snapshots:
+            folder = self.config.out / "snapshots" / str(self._snapshots[done])
+            folder.mkdir(parents=True, exist_ok=True)
+            saelens.write(self.folded(), folder)
+        if time.monotonic() - self._saved_at > self.config.checkpoint_seconds:
+            self.checkpoint()
+
+    def _log(self) -> None:
+        self.figures = self.trainer.report()
+        if not math.isfinite(self.figures["reconstruction_loss"]):
+            raise self._diverged()
+        step, batch = self.trainer.steps_done, self.recipe.batch_size
+        rate = (step - self._first_step) * batch / (time.monotonic() - self._began_at)
+        line: dict[str, Any] = {
+            "step": step,
+            "tokens": step * batch,
+            **self.figures,
+            "tokens_per_second": round(rate),
+        }
+        with explained(f"cannot write {self._log_path}", OSError), self._log_path.open("a") as log:
+            log.write(json.dumps(line) + "\n")
+
+    def _diverged(self) -> Diverged:
+        kept = "; its last good checkpoint is kept" if self.checkpoint_path.exists() else ""
+        return Diverged(
+            f"{self.config.out} diverged by step {self.trainer.steps_done}{kept}; try a lower --lr"
+        )
+
+    def checkpoint(self) -> None:
+        if self.trainer.steps_done > self._saved_step:
+            if not self.trainer.is_finite():
+                raise self._diverged()
+            save_checkpoint(self.checkpoint_path, self.trainer, self.cursor)
+        self._saved_at, self._saved_step = time.monotonic(), self.trainer.steps_done
+
+    def folded(self) -> SAE:
+        if not self.trainer.is_finite():
+            raise self._diverged()
+        sae = fold(*self.trainer.unfolded())
+        tokens = self.trainer.steps_done * self.recipe.batch_size
+        sae.metadata = self._metadata | {"whitening": self.config.whitening, "training_tokens": tokens}
+        return sae
+
+    def finish(self, end: Cursor) -> None:
+        self.trainer.release_optimiser()
+        sae = self.folded()
+        saelens.write(sae, self.config.out)
+        tokens = {
+            "trained_on": sae.metadata["training_tokens"],
+            "epochs": end.epoch + 1,
+            "read": asdict(end.counts),
+        }
+        self.folder.update(trained=True, tokens=tokens)
+        self.checkpoint_path.unlink(missing_ok=True)
+        del self.trainer

@@ -1,0 +1,77 @@
+"""The fixed map z = (x − μ)·Wᵀ under which an SAE trains."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from isotrope.errors import InputError
+from isotrope.whitening.moments import Moments
+
+# Both are shares of the mean eigenvalue, so that the activations' units do not matter.
+EPSILON = 1e-4
+NOISE_FLOOR = 1e-5
+# Variance that rounding to float32 alone produces, as a share of the mean squared entry, with a margin.
+ROUNDING_FLOOR = 1e-13
+
+
+@dataclass(frozen=True)
+class Whitener:
+    """W = diag(gains)·basis. All tensors are float64, on the CPU."""
+
+    mean: Tensor  # [d]
+    basis: Tensor  # [d, d] orthonormal rows
+    gains: Tensor  # [d] 0 where a direction holds only noise
+    variances: Tensor  # [d] of the raw activations along each row of the basis
+
+    @classmethod
+    def pca(cls, moments: Moments, strength: float = 1.0) -> Self:
+        """Equations 8 and 9 of the paper. Strength 0 only centres and rotates."""
+        eigenvalues, eigenvectors = torch.linalg.eigh(moments.covariance.cpu())
+        variances, basis = eigenvalues.flip(0).clamp_min(0), eigenvectors.T.flip(0).contiguous()
+        floor = max(NOISE_FLOOR * moments.variance, ROUNDING_FLOOR * moments.mean_square) / len(variances)
+        if not variances[0] > floor:
+            raise InputError("the activations are constant, so there is nothing to learn")
+        gains = (variances + EPSILON * variances.mean()) ** (-strength / 2)
+        if strength:
+            gains *= variances > floor
+        return cls(moments.mean.cpu(), basis, gains, variances)
+
+    @classmethod
+    def identity(cls, moments: Moments) -> Self:
+        variances = moments.covariance.diagonal().cpu().contiguous()
+        basis = torch.eye(len(variances), dtype=torch.float64)
+        return cls(torch.zeros_like(variances), basis, torch.ones_like(variances), variances)
+
+    @property
+    def matrix(self) -> Tensor:
+        """W."""
+        return self.gains[:, None] * self.basis
+
+    @property
+    def inverse_gains(self) -> Tensor:
+        return torch.where(self.gains > 0, 1 / self.gains, 0)
+
+    @property
+    def inverse(self) -> Tensor:
+        """W⁻¹, equation 10."""
+        return self.basis.T * self.inverse_gains
+
+    @property
+    def whitened_variance(self) -> float:
+        """Mean ‖z − mean z‖²."""
+        return float((self.variances * self.gains**2).sum())
+
+    def scaled(self, factor: float) -> Self:
+        return replace(self, gains=self.gains * factor)
+
+    def whiten(self, x: Tensor) -> Tensor:
+        return (x - self.mean.to(x)) @ self.matrix.T.to(x)
+
+    def dewhiten(self, z: Tensor) -> Tensor:
+        return z @ self.inverse.T.to(z) + self.mean.to(z)
+
+    def raw_loss_weights(self) -> Tensor:
+        """The basis is orthonormal, so ‖x − x̂‖² = Σ weight·(z − ẑ)², and training never dewhitens."""
+        return self.inverse_gains**2
