@@ -3,7 +3,15 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from isotrope.config import CollectConfig, DemoConfig, EvalConfig, ExportConfig, TrainConfig
+from isotrope.config import (
+    CollectConfig,
+    DemoConfig,
+    EvalConfig,
+    ExportConfig,
+    LandscapeConfig,
+    StudyConfig,
+    TrainConfig,
+)
 from isotrope.errors import InputError
 
 if TYPE_CHECKING:
@@ -11,6 +19,8 @@ if TYPE_CHECKING:
     from isotrope.commands.demo import demo
     from isotrope.commands.evaluate import evaluate
     from isotrope.commands.export import export
+    from isotrope.commands.landscape import landscape
+    from isotrope.commands.study import run_study
     from isotrope.commands.train import train, train_many
     from isotrope.formats import load
     from isotrope.kernels import SparseCode
@@ -24,7 +34,9 @@ _HOMES = {
     "demo": "commands.demo",
     "evaluate": "commands.evaluate",
     "export": "commands.export",
+    "landscape": "commands.landscape",
     "load": "formats",
+    "run_study": "commands.study",
     "train": "commands.train",
     "train_many": "commands.train",
 }
@@ -35,13 +47,17 @@ __all__ = [
     "EvalConfig",
     "ExportConfig",
     "InputError",
+    "LandscapeConfig",
     "SparseCode",
+    "StudyConfig",
     "TrainConfig",
     "collect",
     "demo",
     "evaluate",
     "export",
+    "landscape",
     "load",
+    "run_study",
     "train",
     "train_many",
 ]

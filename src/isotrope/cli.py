@@ -25,6 +25,8 @@ COMMANDS = {
     "train": Command("train", config.TrainConfig),
     "eval": Command("evaluate", config.EvalConfig, _SAE | {"nargs": "+"}),
     "export": Command("export", config.ExportConfig, _SAE),
+    "study": Command("run_study", config.StudyConfig, {"metavar": "FILE", "help": "The study, in TOML."}),
+    "landscape": Command("landscape", config.LandscapeConfig),
 }
 # Shown first in --help.
 _MAIN_OPTIONS = "model", "layer", "data", "activations", "out", "tasks"
@@ -73,11 +75,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         # Checked before the slow imports.
         checked = command.config(**options)
-        print(getattr(isotrope, command.function)(*operands, checked))
+        print(result := getattr(isotrope, command.function)(*operands, checked))
     except InputError as error:
         print("isotrope:", " ".join(str(error).split()), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("isotrope: interrupted; the same command continues from here", file=sys.stderr)
         return 130
-    return 0
+    return 1 if getattr(result, "failures", None) else 0

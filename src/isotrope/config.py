@@ -79,8 +79,9 @@ class Config(BaseModel):
         """A config, keyword options, or a config with some options changed."""
         return cls(**(config.model_dump(exclude_unset=True, by_alias=True) if config else {}) | options)
 
-    def as_json(self, exclude: set[str] | None = None) -> dict[str, Any]:
-        return json.loads(self.model_dump_json(exclude=exclude))
+    def as_json(self, exclude: set[str] | None = None, chosen: bool = False) -> dict[str, Any]:
+        """`chosen` leaves out options at their defaults, so that adding an option later changes no key."""
+        return json.loads(self.model_dump_json(exclude=exclude, exclude_defaults=chosen))
 
     def changed(self, *names: str) -> list[str]:
         """Those of the named options that differ from their defaults, as flags."""
@@ -161,7 +162,7 @@ class SaeOptions(Config):
     batch_size: Annotated[Count, Field(gt=1)] = 2048
     """Tokens per step."""
     tokens: Count | None = None
-    """Tokens to train on. If left out: 20M from a model, one pass over stored activations, or the paper's 500M."""
+    """Tokens to train on. If left out: 20M from a model, one pass over a store, or the paper's 500M."""
 
     @model_validator(mode="after")
     def _check_sparsity(self) -> Self:
@@ -226,7 +227,8 @@ class EvalConfig(ModelOptions, ScoringOptions):
     context: Annotated[Count, Field(gt=1)] = 128
     """Tokens per context and the most per task text, BOS included."""
     max_norm_ratio: Annotated[float, Field(gt=1)] | None = None  # type: ignore[assignment]
-    """Leave out tokens over this multiple of the median norm; inf is SAEBench's way. If left out: the SAE's own limit, or 10."""
+    """Leave out tokens over this multiple of the median norm; inf keeps them, as SAEBench does.
+    If left out: the limit that the SAE trained under, or 10."""
     tokens: Count = 409_600
     """Tokens for the other core figures."""
     references: bool = False
@@ -244,6 +246,32 @@ class ExportConfig(Config):
     """The format to write."""
     out: Folder
     """The folder to write."""
+
+
+class StudyConfig(Runtime):
+    """Train, score and compare a grid of paired runs, and write a report."""
+
+    out: Folder
+    """The folder to write, or to continue in."""
+    dry_run: bool = False
+    """Only list the runs, with their time, memory and disk."""
+
+
+class LandscapeConfig(Config):
+    """Compute and draw the paper's two-dimensional landscapes, and test its claims about them."""
+
+    out: Folder
+    """The folder to write."""
+    angles: Annotated[Count, Field(ge=16, le=4096, multiple_of=2)] = 1024
+    """Grid points for each of the two angles."""
+    points: Annotated[Count, Field(ge=100, le=1_000_000)] = 10_000
+    """Data points, rounded to a square."""
+    dictionaries: Annotated[Count, Field(ge=3, le=10_000)] = 100
+    """Random dictionaries on which the claims are measured."""
+    seed: Seed = 0
+    """Seeds every random choice."""
+    quiet: bool = False
+    """Show no progress."""
 
 
 class DemoConfig(Runtime):

@@ -17,7 +17,8 @@ class TokenCounts:
     high_norm: int = 0
 
     def __str__(self) -> str:
-        return f"{self.kept:,} tokens; left out were {self.special:,} BOS or padding and {self.high_norm:,} of high norm"
+        left_out = f"{self.special:,} BOS or padding and {self.high_norm:,} of high norm"
+        return f"{self.kept:,} tokens; left out were {left_out}"
 
     def __add__(self, other: Self) -> Self:
         return type(self)(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))

@@ -12,7 +12,7 @@ from isotrope.activations.calibration import calibrate
 from isotrope.activations.models import model_identity
 from isotrope.activations.source import Chunk, Provenance
 from isotrope.activations.tap import Tap
-from isotrope.config import ModelOptions
+from isotrope.config import ModelOptions, SourceOptions
 from isotrope.devices import pick_device
 from isotrope.errors import InputError
 from isotrope.text.contexts import Contexts
@@ -29,17 +29,23 @@ def text_identity(options: ModelOptions) -> dict[str, Any]:
     return {"model": model_identity(options.model or ""), "data": documents.identity()}
 
 
-class ModelSource:
-    size = None
+def open_model_and_text(options: SourceOptions) -> tuple[Tap, Contexts]:
+    """The model's weights are not loaded yet, so that mistakes show quickly."""
+    if options.model is None or options.layer is None:
+        raise InputError("give --model and --layer")
+    documents = Documents(options.data, options.text_column, options.split)
+    tap = Tap(options.model, options.layer, pick_device(options.device), options.revision)
+    length = options.context or min(DEFAULT_CONTEXT, tap.longest)
+    tap.check_context(length)
+    return tap, Contexts(documents, tap.vocabulary, length, options.held_out_tokens, options.seed)
 
-    def __init__(self, options: ModelOptions, held_out_tokens: int) -> None:
-        if options.model is None or options.layer is None:
-            raise InputError("give --model and --layer, or --activations")
-        documents = Documents(options.data, options.text_column, options.split)
-        self.tap = Tap(options.model, options.layer, pick_device(options.device), options.revision)
-        length = options.context or DEFAULT_CONTEXT
-        self.tap.check_context(length)
-        self.contexts = Contexts(documents, self.tap.vocabulary, length, held_out_tokens, options.seed)
+
+class ModelSource:
+    size: int | None = None
+
+    def __init__(self, options: SourceOptions) -> None:
+        self.tap, self.contexts = open_model_and_text(options)
+        documents, length = self.contexts.documents, self.contexts.length
         # Shuffled, so that its first rows are a fair sample.
         self._held_out_contexts = np.random.default_rng(options.seed).permutation(
             self.contexts.held_out(length)

@@ -9,7 +9,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from isotrope.activations.mixed_precision import Precision, set_precision, swap_layers
+from isotrope.activations.mixed_precision import FLOAT32, Precision, set_precision, swap_layers
 from isotrope.activations.models import ModelFiles
 from isotrope.activations.sites import find_site
 from isotrope.errors import InputError
@@ -37,7 +37,7 @@ class Tap:
         self.vocabulary = Vocabulary(
             self.files.tokenizer, self.files.skeleton.get_input_embeddings().weight.shape[0]
         )
-        self.device = device
+        self.device, self._precision = device, FLOAT32
         # On a CPU, intermediate results of this many tokens stay in cache.
         self.batch_tokens = 1024 if device.type == "cpu" else 16_384
 
@@ -45,18 +45,29 @@ class Tap:
     def model(self) -> Any:
         model = self.files.load()
         swap_layers(model)
+        self._set_precision(model)
         return model.to(self.device)
 
+    @property
+    def longest(self) -> int:
+        """The longest context that the model takes."""
+        return getattr(self.files.config.get_text_config(), "max_position_embeddings", None) or 2**31
+
     def check_context(self, length: int) -> None:
-        limit = getattr(self.files.config.get_text_config(), "max_position_embeddings", None)
-        if limit and length > limit:
-            raise InputError(f"--context {length} is above the model's limit, {limit}")
+        if length > self.longest:
+            raise InputError(f"--context {length} is above the model's limit, {self.longest}")
 
     def use(self, precision: Precision) -> None:
+        self._precision = precision
+        # The weights are not loaded before they are needed, which with a warm cache may be never.
+        if "model" in vars(self):
+            self._set_precision(self.model)
+
+    def _set_precision(self, model: Any) -> None:
         """Blocks after the tap stay in float32, since only the tap's error is measured."""
         if self.site.blocks:
             last = None if self.site.block is None else self.site.block + 1
-            set_precision(self.model.get_submodule(self.site.blocks)[:last], precision)
+            set_precision(model.get_submodule(self.site.blocks)[:last], self._precision)
 
     @contextmanager
     def _hooked(self, change: Callable[[Any], Any]) -> Iterator[None]:

@@ -23,7 +23,7 @@ def collect(config: CollectConfig | None = None, /, **options: Any) -> Store:
     settings = config.as_json(exclude={"out", *Runtime.model_fields}) | text_identity(config)
     folder = JobFolder(config.out, RECORD, settings)
     if not folder.finished:
-        source = ModelSource(config, config.held_out_tokens)
+        source = ModelSource(config)
         halves = source.calibration.halves_suffice
         missing = config.tokens - folder.record.get("counts", {}).get("kept", 0)
         check_disk(config.out, missing * source.d * (2 if halves else 4))

@@ -18,7 +18,7 @@ from isotrope.config import TrainConfig
 from isotrope.errors import InputError
 from isotrope.paths import find_files
 from isotrope.storage import digest, fingerprint
-from isotrope.training.recipe import PAPER_CONTEXT
+from isotrope.training.recipe import text_options
 
 _MODEL_ONLY = "model", "layer", "revision", "data", "text_column", "split", "context"
 
@@ -38,12 +38,7 @@ class Supply:
         if given is None and not config.activations:
             if config.model is None or config.layer is None:
                 raise InputError("give --model and --layer, or --activations")
-            context = config.context or (PAPER_CONTEXT if config.recipe == "paper" else None)
-            options = config.model_copy(update={"seed": config.order_seed, "context": context})
-            self.identity, self.open = (
-                text_identity(config),
-                partial(ModelSource, options, config.held_out_tokens),
-            )
+            self.identity, self.open = text_identity(config), partial(ModelSource, text_options(config))
             return
         _refuse_idle(config, *_MODEL_ONLY)
         rest = config.held_out_tokens, config.max_norm_ratio

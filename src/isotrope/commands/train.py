@@ -49,13 +49,14 @@ class TrainResult:
     def __str__(self) -> str:
         scores, passes = self.scores, self.tokens["epochs"]
         ce = scores["ce_loss_score"]
+        ce_text = f"skipped: {scores['ce_skipped']}" if ce is None else f"{ce:.4f}"
         return "\n".join(
             [
                 f"Saved in {self.folder}. On {scores['held_out_tokens']:,} held-out tokens:",
                 f"  explained variance  {scores['explained_variance']:.4f}",
                 f"  L0                  {scores['l0']:.1f}",
                 f"  dead share          {scores['dead_share']:.2%}",
-                f"  CE loss score       {f'{ce:.4f}' if ce is not None else 'skipped: ' + scores['ce_skipped']}",
+                f"  CE loss score       {ce_text}",
                 f"Trained on {self.tokens['trained_on']:,} tokens"
                 + (f", in {passes} passes over the data." if passes > 1 else "."),
                 f"The data gave {TokenCounts(**self.tokens['read'])}.",
@@ -100,7 +101,7 @@ def train_many(variants: Iterable[TrainConfig | dict[str, Any]], /, **shared: An
 
     failures = [failure for supply, jobs in groups.items() for failure in _train_group(supply.open(), jobs)]
     if failures:
-        raise Diverged("; ".join(map(str, failures)))
+        raise Diverged({folder: why for failure in failures for folder, why in failure.reasons.items()})
     return [TrainResult(folder.path, folder.record["scores"], folder.record["tokens"]) for folder in folders]
 
 

@@ -68,9 +68,7 @@ def train_together(runs: Sequence[Run], batches: Batches, kernels: PortableKerne
                 each_live(Run.checkpoint)
             raise
         if live and batches.end.step < batches.steps:
-            note(
-                f"The activations ended after {batches.end.step * batch:,} of {batches.steps * batch:,} tokens."
-            )
+            note(f"The activations ended early, after {batches.end.step * batch:,} tokens.")
         with interrupts.held():
             each_live(lambda run: run.finish(batches.end))
         return failures

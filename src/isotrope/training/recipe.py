@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from isotrope.config import SaeOptions
+from isotrope.config import SaeOptions, SourceOptions, TrainConfig
 from isotrope.errors import InputError
 from isotrope.sae.penalty import PenaltyPlan
 
@@ -30,6 +30,13 @@ class Recipe:
 
     def learning_rate(self, step: int) -> float:
         return self.lr * min(step / self.warmup_steps, 1, (self.steps - step) / self.decay_steps)
+
+
+def text_options(config: TrainConfig) -> SourceOptions:
+    """How a run reads its model and text."""
+    context = config.context or (PAPER_CONTEXT if config.recipe == "paper" else None)
+    options = config.model_dump(include=set(SourceOptions.model_fields))
+    return SourceOptions(**options | {"seed": config.order_seed, "context": context})
 
 
 def run_tokens(options: SaeOptions, stored: int | None) -> int:
@@ -96,5 +103,5 @@ def _default_lr(arch: str, d: int, width: int, batch: int, steps: int) -> float:
 def check_whitener_sample(tokens: int, d: int) -> None:
     if tokens < 2 * d:
         raise InputError(
-            f"too few tokens to fit a whitener: {tokens:,} distinct, and {d:,} dimensions need at least {2 * d:,}"
+            f"too few tokens to fit a whitener: {tokens:,} distinct, and d = {d:,} needs at least {2 * d:,}"
         )

@@ -4,6 +4,7 @@ import json
 import math
 import time
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -24,7 +25,9 @@ RECORD = "run.json"
 
 
 class Diverged(InputError):
-    pass
+    def __init__(self, reasons: dict[Path, str]) -> None:
+        super().__init__("; ".join(f"{folder} {reason}" for folder, reason in reasons.items()))
+        self.reasons = reasons
 
 
 class Run:
@@ -83,7 +86,7 @@ class Run:
     def _diverged(self) -> Diverged:
         kept = "; its last good checkpoint is kept" if self.checkpoint_path.exists() else ""
         return Diverged(
-            f"{self.config.out} diverged by step {self.trainer.steps_done}{kept}; try a lower --lr"
+            {self.config.out: f"diverged by step {self.trainer.steps_done}{kept}; try a lower --lr"}
         )
 
     def checkpoint(self) -> None:

@@ -1,0 +1,148 @@
+"""`isotrope eval`: score SAEs on SAEBench's metrics."""
+
+import copy
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from isotrope.activations.tap import Tap
+from isotrope.config import EvalConfig
+from isotrope.devices import pick_device
+from isotrope.errors import InputError, explained
+from isotrope.evaluation.bench import Bench
+from isotrope.evaluation.held_out import in_groups
+from isotrope.evaluation.saebench_tasks import saebench_tasks
+from isotrope.evaluation.scoring import PROBE_METRICS, Scores, references, score
+from isotrope.evaluation.subject import Subject, subject_of
+from isotrope.evaluation.task_files import read_task
+from isotrope.evaluation.tasks import Task
+from isotrope.formats import load
+from isotrope.paths import find_files
+from isotrope.report.scores import Evaluation
+from isotrope.sae import SAE
+from isotrope.storage import read_json, write_json
+from isotrope.text.documents import SAMPLE, Documents
+from isotrope.text.tables import READERS, kind_of
+
+Given = SAE | str | os.PathLike[str]
+
+
+def evaluate(
+    saes: Given | Sequence[Given] | Mapping[str, Given], config: EvalConfig | None = None, /, **options: Any
+) -> Evaluation:
+    """Score one SAE, several, or several by name. The options are those of `EvalConfig`."""
+    config = EvalConfig.of(config, options)
+    if config.json_file:
+        _check_output(config.json_file)
+    named = _named(saes)
+    places = {name: place for place, name in enumerate(named)}
+    scored = Evaluator(config).each(named)
+    results = Evaluation(sorted(scored, key=lambda scores: places.get(scores.name, len(places))))
+    if config.json_file:
+        write_json(
+            config.json_file, results.as_json() | {"config": config.as_json(exclude={"cache", "json_file"})}
+        )
+    return results
+
+
+class Evaluator:
+    """Keeps tasks, probes and the model between calls."""
+
+    def __init__(
+        self, config: EvalConfig, contexts: np.ndarray | None = None, tasks: list[Task] | None = None
+    ) -> None:
+        """`contexts` and `tasks` stand in for the text and the tasks that the config names."""
+        self.config, self._contexts, self._tasks = config, contexts, tasks
+        self._device = pick_device(config.device)
+        self._bench: Bench | None = None
+        if "core" in config.metrics and contexts is None:
+            # A missing file should show before any long work.
+            Documents(config.data, config.text_column, config.split)
+
+    def each(self, saes: Mapping[str, Given]) -> Iterator[Scores]:
+        """Scores as they finish, layer by layer."""
+        subjects: dict[Subject, list[str]] = {}
+        for name, given in saes.items():
+            subjects.setdefault(subject_of(self._load(given), name, self.config), []).append(name)
+        with_references = set()
+        for subject, names in subjects.items():
+            bench = self._bench_for(subject)
+            for name in names:
+                bench.check(self._load(saes[name]), name)
+            if self._tasks is None:
+                self._tasks = load_tasks(self.config)
+            remaining = iter(names)
+            for group in in_groups(self._load(saes[name]) for name in names):
+                yield from score(bench, [(next(remaining), sae) for sae in group], self._tasks)
+            if self.config.references and (place := (subject.model, bench.tap.site)) not in with_references:
+                with_references.add(place)
+                yield from score(bench, references(bench, self._load(saes[names[0]])), self._tasks)
+
+    def _load(self, given: Given) -> SAE:
+        if not isinstance(given, SAE):
+            return load(given, self._device)
+        # The caller's SAE stays where it is.
+        return given if given.device == self._device else copy.deepcopy(given).to(self._device)
+
+    def _bench_for(self, subject: Subject) -> Bench:
+        old = self._bench
+        if old is None or old.subject != subject:
+            same_place = old and (old.subject.model, old.subject.revision, old.subject.layer) == (
+                subject.model,
+                subject.revision,
+                subject.layer,
+            )
+            tap = (
+                old.tap
+                if old and same_place
+                else Tap(subject.model, subject.layer, self._device, subject.revision)
+            )
+            self._bench = old = Bench(tap, subject, self.config, self._contexts)
+        return old
+
+
+def task_files(names: Sequence[str]) -> list[Path]:
+    names = [
+        str(SAMPLE.with_name("tasks")) if name == "sample" and not Path(name).exists() else name
+        for name in names
+    ]
+    return find_files(
+        [name for name in names if name != "saebench"], lambda path: kind_of(path) in READERS, "task files"
+    )
+
+
+def load_tasks(config: EvalConfig) -> list[Task]:
+    if not (metrics := set(config.metrics) & set(PROBE_METRICS)):
+        return []
+    files = task_files(config.tasks)
+    stems = [file.name.split(".")[0] for file in files]
+    names = [stem if stems.count(stem) == 1 else str(file) for stem, file in zip(stems, files, strict=True)]
+    tasks = [
+        read_task(file, name, config.texts_per_class, config.context, config.seed)
+        for file, name in zip(files, names, strict=True)
+    ]
+    return tasks + (saebench_tasks(metrics, config.texts_per_class) if "saebench" in config.tasks else [])
+
+
+def _named(saes: Given | Sequence[Given] | Mapping[str, Given]) -> Mapping[str, Given]:
+    if isinstance(saes, Mapping):
+        return saes
+    listed = [saes] if isinstance(saes, SAE | str | os.PathLike) else saes
+    return {
+        f"SAE {i}" if isinstance(each, SAE) else os.fspath(each): each for i, each in enumerate(listed, 1)
+    }
+
+
+def _check_output(path: Path) -> None:
+    """Earlier results may be replaced; any other file may not."""
+    try:
+        ours = not path.exists() or read_json(path).keys() >= {"format_version", "results"}
+    except InputError:
+        ours = path.is_file() and not path.stat().st_size
+    if not ours:
+        raise InputError(f"{path} exists and holds something else; choose another --json")
+    with explained(f"cannot write {path}", OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)

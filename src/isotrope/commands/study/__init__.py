@@ -1,0 +1,29 @@
+"""`isotrope study`: train, score and compare a grid of paired runs."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from isotrope.commands.study.forecast import Forecast, forecast
+from isotrope.commands.study.runner import Runner
+from isotrope.config import StudyConfig
+from isotrope.report.study import StudyReport, write_report
+from isotrope.storage import JobFolder
+from isotrope.study.plan import read_plan
+
+
+def run_study(
+    file: str | os.PathLike[str], config: StudyConfig | None = None, /, **options: Any
+) -> StudyReport | Forecast:
+    """Run what the study in a TOML file still lacks, and write its report. See `StudyConfig`."""
+    config = StudyConfig.of(config, options)
+    plan = read_plan(Path(file).expanduser(), config.out, {"device": config.device, "quiet": config.quiet})
+    # Each run guards its own settings, so the grid is free to grow.
+    folder = JobFolder(config.out, "study.json", {})
+    if config.dry_run:
+        return forecast(plan)
+    runner = Runner(plan, config.out)
+    with folder.claimed():
+        folder.update()
+        runner.run()
+        return write_report(plan, runner.results(), config.out)

@@ -1,0 +1,140 @@
+"""Collects, trains and scores what a plan still lacks. A failure stops only the runs that it touches."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+
+from isotrope.activations.from_model import open_model_and_text
+from isotrope.commands.collect import collect
+from isotrope.commands.evaluate import Evaluator, load_tasks, task_files
+from isotrope.commands.train import train_many
+from isotrope.config import EvalConfig, Runtime
+from isotrope.evaluation.tasks import Task
+from isotrope.formats.saelens import WHITENER
+from isotrope.progress import note
+from isotrope.storage import check_version, digest, fingerprint, read_json, read_tensors, stamped, write_json
+from isotrope.study.plan import Plan, PlannedRun
+from isotrope.study.results import RunResult
+from isotrope.text.documents import Documents
+from isotrope.training.run import RECORD, Diverged
+
+
+class Runner:
+    def __init__(self, plan: Plan, out: Path) -> None:
+        self.plan, self.out = plan, out
+        self.scoring = EvalConfig.of(plan.scoring, {"cache": plan.scoring.cache or out / "cache"})
+        self.failures: dict[str, str] = {}
+        own_text = "data" in plan.scoring.model_fields_set
+        settings = plan.scoring.as_json(
+            exclude={"cache", "data", "tasks", *Runtime.model_fields}, chosen=True
+        )
+        files = task_files(plan.scoring.tasks)
+        text = Documents(plan.scoring.data, split=plan.scoring.split).identity() if own_text else None
+        self._key = digest([settings, "saebench" in plan.scoring.tasks, fingerprint(files), text])[:8]
+
+    def run(self) -> None:
+        layers: dict[str, list[PlannedRun]] = {}
+        for run in self.plan.runs:
+            layers.setdefault(run.text.model_dump_json(), []).append(run)
+        # A bad task file should show now, not after the training.
+        unscored = any(not self._scores_path(run, None).exists() for run in self.plan.runs)
+        tasks = load_tasks(self.scoring) if unscored else []
+        for runs in layers.values():
+            runs = list({run.name: run for run in runs}.values())
+            if (store := runs[0].store) and not self._attempt(runs, lambda: collect(store)):
+                continue
+            self._isolating(runs, _train)
+            pending = [run for run in runs if run.name not in self.failures and self._unscored(run)]
+            if pending:
+                self._attempt(pending, lambda: self._score(pending, tasks))  # noqa: B023
+
+    def _attempt(self, runs: Iterable[PlannedRun], action: Callable[[], object]) -> bool:
+        try:
+            action()
+        except Exception as error:
+            message = " ".join(str(error).split()) or type(error).__name__
+            self.failures |= {run.name: message for run in runs}
+            note(f"Failed: {message}")
+            return False
+        return True
+
+    def _isolating(self, runs: Sequence[PlannedRun], action: Callable[[Sequence[PlannedRun]], None]) -> None:
+        """All together. If that fails, each half on its own, until the failing runs stand alone."""
+        if len(runs) == 1:
+            self._attempt(runs, lambda: action(runs))
+            return
+        try:
+            action(runs)
+        except Diverged as error:
+            # The others have finished, and these would only diverge again.
+            self.failures |= {
+                run.name: error.reasons[run.options.out] for run in runs if run.options.out in error.reasons
+            }
+        except Exception:
+            self._isolating(runs[: len(runs) // 2], action)
+            self._isolating(runs[len(runs) // 2 :], action)
+
+    def _scores_path(self, run: PlannedRun, snapshot: int | None) -> Path:
+        return self.out / "scores" / run.name / f"{snapshot or 'final'}-{self._key}.json"
+
+    def _unscored(self, run: PlannedRun) -> dict[str, Path]:
+        """Where scores are missing, and the SAE for each."""
+        saes = {None: run.options.out} | {
+            tokens: run.options.out / "snapshots" / str(tokens) for tokens in run.options.snapshots
+        }
+        return {
+            os.fspath(path): sae
+            for tokens, sae in saes.items()
+            if not (path := self._scores_path(run, tokens)).exists()
+        }
+
+    def _score(self, runs: Sequence[PlannedRun], tasks: list[Task]) -> None:
+        evaluator = Evaluator(self.scoring, self._held_out(runs[0]), tasks)
+
+        def score(some: Sequence[PlannedRun]) -> None:
+            saes = {path: sae for run in some for path, sae in self._unscored(run).items()}
+            names = {str(sae.relative_to(self.out / "runs")): path for path, sae in saes.items()}
+            for scores in evaluator.each({name: saes[path] for name, path in names.items()}):
+                Path(names[scores.name]).parent.mkdir(parents=True, exist_ok=True)
+                write_json(Path(names[scores.name]), stamped(asdict(scores)))
+
+        self._isolating(runs, score)
+
+    def _held_out(self, run: PlannedRun) -> np.ndarray | None:
+        """Unless the study names other text, core figures come from what training set aside."""
+        if "data" in self.plan.scoring.model_fields_set:
+            return None
+        _, text = open_model_and_text(run.text)
+        return text.held_out(self.scoring.context)[: -(-self.scoring.tokens // self.scoring.context)]
+
+    def results(self) -> list[RunResult]:
+        return [self._result(run) for run in self.plan.runs]
+
+    def _result(self, run: PlannedRun) -> RunResult:
+        result = RunResult(run, failure=self.failures.get(run.name))
+        if result.failure or not self._scores_path(run, None).exists():
+            return result
+        record = read_json(run.options.out / RECORD)
+        for snapshot in *sorted(run.options.snapshots), None:
+            scores = check_version(read_json(path := self._scores_path(run, snapshot)), path)
+            # Without the core metrics, training's own held-out figures stand in.
+            own = {
+                key: dict.fromkeys(("value", "low", "high"), record["scores"][key])
+                for key in ("l0",)
+                if not snapshot
+            }
+            result.final = result.by_tokens[snapshot or record["tokens"]["trained_on"]] = (
+                own | scores["metrics"]
+            )
+            result.skipped = scores["skipped"]
+        result.recipe = record["recipe"]
+        if record["recipe"]["whiten"]:
+            result.spectrum = read_tensors(run.options.out / WHITENER)["variances"].numpy()
+        return result
+
+
+def _train(runs: Sequence[PlannedRun]) -> None:
+    train_many([run.config for run in runs])

@@ -1,0 +1,174 @@
+"""One layer of one model, with all that the SAEs scored on it share."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from isotrope.activations.calibration import calibrate
+from isotrope.activations.exclusion import Exclusion, TokenCounts
+from isotrope.activations.mixed_precision import FLOAT32, reduced_precisions
+from isotrope.activations.models import model_identity
+from isotrope.activations.sites import find_site
+from isotrope.activations.tap import Tap
+from isotrope.config import EvalConfig
+from isotrope.errors import InputError, explained
+from isotrope.evaluation.cache import ActivationCache, Shard, default_folder
+from isotrope.evaluation.pooling import pool_residual
+from isotrope.evaluation.prepared import PreparedTask
+from isotrope.evaluation.subject import Subject, recorded_layer
+from isotrope.evaluation.tasks import Task
+from isotrope.sae import SAE
+from isotrope.storage import digest, read_json, stamped, write_json
+from isotrope.text.contexts import Contexts
+from isotrope.text.documents import Documents
+
+# SAEBench's batch. Two of its figures depend on it.
+CONTEXTS_PER_BATCH = 16
+SAMPLE_TOKENS = 32_768
+
+
+class Bench:
+    def __init__(
+        self, tap: Tap, subject: Subject, config: EvalConfig, contexts: np.ndarray | None = None
+    ) -> None:
+        """`contexts` replaces the text of `config.data`."""
+        self.tap, self.subject, self.config, self._given = tap, subject, config, contexts
+        tap.check_context(config.context)
+        self._ladder = [*reduced_precisions(tap.device), FLOAT32] if config.precision == "auto" else [FLOAT32]
+        key = [model_identity(tap.files.name), tap.files.revision, tap.site.module, tap.device.type]
+        folder = (config.cache or default_folder()) / digest(
+            stamped({"of": key, "in": [p.name for p in self._ladder]})
+        )
+        if not (path := folder / "calibration.json").exists():
+            with explained(f"cannot create {folder}", OSError):
+                folder.mkdir(parents=True, exist_ok=True)
+            write_json(path, self._calibrate())
+        self._calibration = measured = read_json(path)
+        tap.use(next(each for each in self._ladder if each.name == measured["precision"]))
+        self.d: int = measured["d"]
+        limit = subject.max_norm
+        if subject.max_norm_ratio is not None and np.isfinite(subject.max_norm_ratio):
+            limit = subject.max_norm_ratio * measured["median_norm"]
+        self.exclusion = Exclusion(tuple(tap.vocabulary.special), limit)
+        self.cache = ActivationCache(folder, tap, self.d, measured["halves_suffice"], config.quiet)
+        self._tokens: dict[str, list[np.ndarray]] = {}
+        self._prepared: dict[str, PreparedTask] = {}
+
+    @cached_property
+    def _sample(self) -> np.ndarray:
+        """Bundled text, so that precision and the norm limit do not depend on what is scored."""
+        text = Contexts(
+            Documents(["sample"]), self.tap.vocabulary, min(128, self.tap.longest), SAMPLE_TOKENS, seed=0
+        )
+        return np.random.default_rng(0).permutation(text.held_out(text.length))
+
+    def _calibrate(self) -> dict[str, Any]:
+        sample = torch.from_numpy(self._sample)
+        found = calibrate(self.tap, sample, 1.0, reduce=self.config.precision == "auto")
+        d = self.tap.read(sample[:1, :2]).shape[-1]
+        return {"d": d, "median_norm": found.exclusion.max_norm} | asdict(
+            replace(found, exclusion=Exclusion())
+        )
+
+    def check(self, sae: SAE, name: str) -> None:
+        """An SAE on the wrong activations should get an error, not a score."""
+        place = f"{self.tap.site.module} of {self.tap.files.name}"
+        if sae.d_in != self.d:
+            raise InputError(f"{name} takes {sae.d_in} dimensions, but {place} has {self.d}")
+        own = recorded_layer(sae)
+        if self.config.transfer:
+            return
+        if own and find_site(self.tap.files.skeleton, own) != self.tap.site:
+            raise InputError(
+                f"{name} was trained on {own}, not {self.tap.site.module}; add --transfer if that is meant"
+            )
+        if sae.metadata.get("isotrope", {}).get("model"):
+            return
+        x = next(self._kept(self._batches(self._sample[:CONTEXTS_PER_BATCH], "a sample")))
+        raw, centred = ((sae(each) - each).square().sum() for each in (x, x - x.mean(1, keepdim=True)))
+        if centred < 0.9 * raw and x.mean(1).square().sum() * self.d < 0.5 * x.square().sum():
+            raise InputError(
+                f"{name} expects activations changed by TransformerLens's center_writing_weights"
+            )
+        if not (own and sae.metadata.get("model_name")) and raw > (x - x.mean(0)).square().sum():
+            raise InputError(
+                f"{name} does worse than the mean on {place}; add --transfer if that is its place"
+            )
+
+    @cached_property
+    def contexts(self) -> np.ndarray:
+        if self._given is not None:
+            return self._given
+        config = self.config
+        text = Contexts(
+            Documents(config.data, config.text_column, config.split),
+            self.tap.vocabulary,
+            config.context,
+            1024,
+            config.seed,
+        )
+        return text.first(-(-config.tokens // config.context))
+
+    def _batches(
+        self, contexts: np.ndarray, title: str, rows: int | None = None
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        left = rows or len(contexts)
+        for shard in self.cache.shards(list(contexts), title):
+            tokens = shard.tokens.view(len(shard.texts), -1)[:left]
+            x = shard.x.view(len(shard.texts), -1, self.d)[:left]
+            yield from zip(tokens.split(CONTEXTS_PER_BATCH), x.split(CONTEXTS_PER_BATCH), strict=True)
+            if not (left := left - len(tokens)):
+                return
+
+    def _kept(self, batches: Iterator[tuple[Tensor, Tensor]]) -> Iterator[Tensor]:
+        return (x[self.exclusion.apply(x, tokens)[0]] for tokens, x in batches)
+
+    def core_batches(self, tokens: int | None = None) -> Iterator[tuple[Tensor, Tensor]]:
+        """Token ids [rows, positions] with their activations."""
+        return self._batches(self.contexts, "text", tokens and -(-tokens // self.config.context))
+
+    def core_rows(self) -> Iterator[Tensor]:
+        return self._kept(self.core_batches())
+
+    def sample_rows(self) -> Iterator[Tensor]:
+        return self._kept(self._batches(self._sample, "a sample"))
+
+    def describe(self, with_core: bool) -> dict[str, Any]:
+        about = {
+            "model": self.tap.files.name,
+            "revision": self.tap.files.revision,
+            "module": self.tap.site.module,
+        }
+        about |= {"precision": self._calibration["precision"]}
+        counts = (
+            (self.exclusion.apply(x, tokens)[1] for tokens, x in self.core_batches()) if with_core else ()
+        )
+        return about | {
+            "max_norm": self.exclusion.max_norm,
+            "core_tokens": asdict(sum(counts, TokenCounts())),
+        }
+
+    def shards(self, task: Task) -> Iterator[Shard]:
+        if task.name not in self._tokens:
+            self._tokens[task.name] = list(self._tokenised(task.texts))
+        return self.cache.shards(self._tokens[task.name], task.name)
+
+    def _tokenised(self, texts: Sequence[str]) -> Iterator[np.ndarray]:
+        vocabulary, room = self.tap.vocabulary, self.config.context - 1
+        for start in range(0, len(texts), 1024):
+            ids = vocabulary.encode([text[: 32 * room] for text in texts[start : start + 1024]])
+            yield from (np.concatenate([[vocabulary.opener], each[:room]]) for each in ids)
+
+    def prepared(self, task: Task) -> PreparedTask:
+        if task.name not in self._prepared:
+            residual, counts = pool_residual(self.shards(task), self.exclusion)
+            padding = (self.config.context - counts) / counts.clip(1)
+            self._prepared[task.name] = PreparedTask(
+                task, residual, padding, self.config.probe_seeds, self.config.seed
+            )
+        return self._prepared[task.name]

@@ -1,0 +1,30 @@
+"""Rows to hold an SAE against: the raw residual, its principal components, and an untrained SAE."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from isotrope.evaluation.pooling import Latents
+from isotrope.sae import SAE, TopK
+
+
+@dataclass(frozen=True)
+class Basis:
+    """Latents that are signed coordinates along orthonormal rows. They lose nothing."""
+
+    rows: np.ndarray  # [d, d]
+    centre: np.ndarray  # [d]
+
+    def pooled(self, residual: np.ndarray) -> Latents:
+        coordinates = sparse.csr_array((residual - self.centre) @ self.rows.T)
+        return Latents(coordinates, self.rows, -self.centre @ self.rows.T, np.ones_like(self.centre))
+
+
+def untrained(like: SAE, k: int, centre: Tensor, seed: int) -> SAE:
+    """A TopK SAE of the same width, as the paper's recipe initialises it."""
+    rows = torch.rand(like.W_dec.shape, generator=torch.Generator().manual_seed(seed)) * 2 - 1
+    rows = torch.nn.functional.normalize(rows)
+    return SAE(TopK(k), rows.T, torch.zeros(like.width), rows, centre.float()).to(like.device)

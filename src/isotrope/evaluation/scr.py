@@ -1,0 +1,34 @@
+"""Spurious correlation removal: does ablating one signal's latents free a biased probe of it?"""
+
+import numpy as np
+
+from isotrope.evaluation.ablation import Ablations, clean_accuracy, named
+from isotrope.evaluation.intervals import Draws
+from isotrope.evaluation.pooling import Latents
+from isotrope.evaluation.prepared import PreparedTask, Probed
+
+SMALLEST_GAP = 0.001
+
+
+def scr(prepared: PreparedTask, latents: Latents, by_seed: list[list[Probed]]) -> dict[str, Draws] | str:
+    """One pair's figures, or why it has none."""
+    ablations = Ablations(prepared, latents, [probed for row in by_seed for probed in row[:2]], signed=False)
+    figures, room = [], False
+    for seed, (attribute, label, biased) in enumerate(by_seed):
+        bases, gaps, scores = [], [], []
+        # Direction 1 ablates the attribute's latents and tests on the class. Direction 2 is the reverse.
+        for source, target in enumerate((label, attribute), 2 * seed):
+            base = clean_accuracy(prepared, biased.probe, target.test)
+            gap = clean_accuracy(prepared, target.probe, target.test) - base
+            gain = ablations.accuracy(source, biased.probe, target.test) - base
+            scores.append(np.where(gap < SMALLEST_GAP, 0, gain / gap.clip(SMALLEST_GAP)))
+            bases.append(base)
+            gaps.append(gap[0])
+        headline = np.select([bases[0] < bases[1], bases[0] > bases[1]], scores, np.nan)
+        room |= bases[0][0] != bases[1][0] and gaps[int(bases[0][0] > bases[1][0])] >= SMALLEST_GAP
+        figures.append(
+            named("scr_metric_threshold_{}", headline)
+            | named("scr_dir1_threshold_{}", scores[0])
+            | named("scr_dir2_threshold_{}", scores[1])
+        )
+    return prepared.over_seeds(figures) if room else "the biased probe shows no bias to remove"

@@ -1,0 +1,132 @@
+"""The user's own task files."""
+
+import itertools
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from isotrope.errors import InputError
+from isotrope.evaluation.tasks import SPLITS, Pair, Task
+from isotrope.text.tables import read_rows
+
+MAX_CLASSES = 200
+MAX_ROWS = 5_000_000
+# No context holds more, so more need not be kept.
+CHARACTERS_PER_TOKEN = 32
+FEWEST = 16, 4  # training and test texts in a class, or in a cell of an SCR pair
+
+# (label, confound) to that cell's training and test texts.
+Cells = dict[tuple[str, str], tuple[list[str], list[str]]]
+
+
+def read_task(path: Path, name: str, per_class: int, context: int, seed: int) -> Task:
+    cells = _split(_read_cells(path, context * CHARACTERS_PER_TOKEN), np.random.default_rng(seed))
+    sizes = per_class - per_class // 5, per_class // 5
+    task = Task(name)
+    small = []
+    for label in sorted({label for label, _ in cells}):
+        own = [splits for (other, _), splits in cells.items() if other == label]
+        # Taking from each confound in turn balances them as far as the file allows.
+        texts = [_in_turn([cell[i] for cell in own])[:size] for i, size in enumerate(sizes)]
+        if all(len(part) >= fewest for part, fewest in zip(texts, FEWEST, strict=True)):
+            task.classes[label] = task.add(texts)
+        else:
+            small.append(label)
+    enough = f"at least {FEWEST[0]} training and {FEWEST[1]} test texts"
+    if small:
+        task.skipped["classes"] = (
+            f"{', '.join(small[:10])}{' and more' * (len(small) > 10)}: a class needs {enough}"
+        )
+    # With two classes the two probes mirror each other, and TPP has nothing to tell apart.
+    for metric, fewest in ("sparse_probing", 2), ("tpp", 3):
+        if len(task.classes) < fewest:
+            task.skipped[metric] = f"needs {fewest} classes with {enough} each, and has {len(task.classes)}"
+    if reason := _add_pairs(task, cells, sizes):
+        task.skipped["scr"] = reason
+    task.metrics = {"sparse_probing", "tpp", "scr"} - task.skipped.keys()
+    return task
+
+
+def _add_pairs(task: Task, cells: Cells, sizes: tuple[int, int]) -> str | None:
+    """Pairs up the classes in order. Returns why it could not."""
+    values = sorted({confound for _, confound in cells} - {""})
+    if len(values) != 2:
+        return f"needs a confound column with two values, and has {len(values) or 'none'}"
+    crossed = [
+        label
+        for label in task.classes
+        if all(
+            len(part) >= fewest
+            for value in values
+            for part, fewest in zip(cells.get((label, value), ([], [])), FEWEST, strict=True)
+        )
+    ]
+    for p, q in zip(crossed[::2], crossed[1::2], strict=False):
+        # The biased probe needs twice the texts, so it gets the larger diagonal.
+        a, b = max(values, values[::-1], key=lambda v: min(len(cells[p, v[0]][0]), len(cells[q, v[1]][0])))
+        corners = {(p, a): 1, (p, b): 2, (q, a): 2, (q, b): 1}
+        counts = [
+            min(size, *(len(cells[key][i]) * share for key, share in corners.items()))
+            for i, size in enumerate(sizes)
+        ]
+        groups = (
+            task.add(part[: count // share] for part, count in zip(cells[key], counts, strict=True))
+            for key, share in corners.items()
+        )
+        task.pairs.append(Pair(f"{p} / {q}", *groups))
+    return (
+        None if task.pairs else f"needs two classes with {sum(FEWEST)} texts for each value of the confound"
+    )
+
+
+def _in_turn(lists: list[list[str]]) -> list[str]:
+    return [text for row in itertools.zip_longest(*lists) for text in row if text is not None]
+
+
+def _label(value: Any) -> str:
+    """1, 1.0 and ' 1' are one label, as are Yes and yes."""
+    text = "" if value is None else str(value).strip().lower()
+    whole, _, fraction = text.replace(",", ".").partition(".")
+    return whole if whole.lstrip("-").isdigit() and fraction in ("0", "00") else text
+
+
+def _read_cells(path: Path, longest: int) -> dict[tuple[str, str], dict[str, list[str]]]:
+    """Sorted, and without repeats, so that row order does not matter and no test text is trained on."""
+    rows: dict[str, tuple[str, str, str]] = {}
+    labels = set()
+    for number, row in enumerate(read_rows(path, ["text"]), 1):
+        if not isinstance(text := row["text"] or "", str):
+            raise InputError(f"row {number} of {path} has a text that is not a string")
+        if not text.strip():
+            continue
+        label, confound, split = (_label(row.get(column)) for column in ("label", "confound", "split"))
+        if not label:
+            raise InputError(f"row {number} of {path} has no label; its columns are: {', '.join(row)}")
+        if split not in ("", *SPLITS):
+            raise InputError(f"row {number} of {path} has the split '{split}'; use train or test")
+        text = text.replace("\r\n", "\n")[:longest]
+        rows[text] = min(rows.get(text, (split, label, confound)), (split, label, confound))
+        labels.add(label)
+        if len(labels) > MAX_CLASSES or number > MAX_ROWS:
+            raise InputError(
+                f"{path} is past the limits of a task: {MAX_CLASSES} labels and {MAX_ROWS:,} rows"
+            )
+    if not rows:
+        raise InputError(f"{path} holds no labelled texts")
+    cells: dict[tuple[str, str], dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for text, (split, label, confound) in sorted(rows.items()):
+        cells[label, confound][split].append(text)
+    return dict(sorted(cells.items()))
+
+
+def _split(cells: dict[tuple[str, str], dict[str, list[str]]], rng: np.random.Generator) -> Cells:
+    """Shuffle each cell. A fifth of the texts without a split of their own are for testing."""
+    split: Cells = {}
+    for key, cell in cells.items():
+        train, test, free = (
+            [cell[name][i] for i in rng.permutation(len(cell[name]))] for name in (*SPLITS, "")
+        )
+        split[key] = train + free[len(free) // 5 :], test + free[: len(free) // 5]
+    return split

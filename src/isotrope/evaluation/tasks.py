@@ -1,0 +1,79 @@
+"""Labelled texts, arranged for the three probe metrics."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+SPLITS = "train", "test"
+# Texts of each split, as places in `Task.texts`.
+Group = dict[str, np.ndarray]
+
+
+class Problem(NamedTuple):
+    """One split of a binary task."""
+
+    positives: np.ndarray
+    negatives: np.ndarray
+
+    @property
+    def texts(self) -> np.ndarray:
+        return np.concatenate(self)
+
+    @property
+    def labels(self) -> np.ndarray:
+        return np.arange(len(self.positives) + len(self.negatives)) < len(self.positives)
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Classes P and Q, crossed with an attribute that is a or b. Pa and Qb are twice as large."""
+
+    name: str
+    pa: Group
+    pb: Group
+    qa: Group
+    qb: Group
+
+    def problems(self, split: str) -> dict[str, Problem]:
+        pa, pb, qa, qb = self.pa[split], self.pb[split], self.qa[split], self.qb[split]
+        q = min(len(pa) // 2, len(pb), len(qa), len(qb) // 2)
+        return {
+            "attribute": Problem(np.r_[pa[:q], qa[:q]], np.r_[pb[:q], qb[:q]]),
+            "class": Problem(np.r_[pa[:q], pb[:q]], np.r_[qa[:q], qb[:q]]),
+            "biased": Problem(pa[: 2 * q], qb[: 2 * q]),
+        }
+
+
+@dataclass
+class Task:
+    name: str
+    texts: list[str] = field(default_factory=list)
+    classes: dict[str, Group] = field(default_factory=dict)
+    pairs: list[Pair] = field(default_factory=list)
+    metrics: set[str] = field(default_factory=set)  # that this task takes part in
+    skipped: dict[str, str] = field(default_factory=dict)  # what it cannot support, and why
+    _places: dict[str, int] = field(default_factory=dict)
+
+    def add(self, splits: Iterable[Sequence[str]]) -> Group:
+        """Training texts, then test texts. A text that is used twice is stored, and read, once."""
+        return {
+            split: np.array([self._place(text) for text in texts], int)
+            for split, texts in zip(SPLITS, splits, strict=True)
+        }
+
+    def _place(self, text: str) -> int:
+        if text not in self._places:
+            self._places[text] = len(self.texts)
+            self.texts.append(text)
+        return self._places[text]
+
+    def one_versus_rest(self, name: str, split: str, rng: np.random.Generator) -> Problem:
+        """As many negatives as positives, drawn evenly from the other classes."""
+        positives = self.classes[name][split]
+        others = [group[split] for other, group in self.classes.items() if other != name]
+        each = math.ceil(len(positives) / len(others))
+        pool = rng.permutation(np.concatenate([rng.permutation(texts)[:each] for texts in others]))
+        return Problem(positives[: len(pool)], pool[: len(positives)])

@@ -1,0 +1,184 @@
+"""A study's report: one self-contained page, with Markdown, CSV and PNG beside it."""
+
+import base64
+import csv
+import io
+import math
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from isotrope.report import study_figures, wording
+from isotrope.report.scores import HEADLINES, LABELS
+from isotrope.storage import write_text
+from isotrope.study.plan import Plan
+from isotrope.study.results import RunResult
+from isotrope.study.statistics import Comparison, compare
+
+_METHOD = (
+    "Cells are the mean ± SEM over runs. Δ is the mean paired difference, and p is from a two-sided paired t-test. "
+    "Holm p corrects for all tests of the paper's five metrics in this report, and * marks Holm p < 0.05; "
+    "the rows below those five are not corrected. All pairs are scored on the same texts, so the tests speak of "
+    "training seeds and settings, not of other text. Bars in the figures are 95% intervals over texts and probe seeds."
+)
+
+
+@dataclass
+class Section:
+    heading: str
+    paragraphs: list[str] = field(default_factory=list)
+    rows: list[list[str]] = field(default_factory=list)
+    figure: Path | None = None
+
+
+@dataclass(frozen=True)
+class StudyReport:
+    page: Path
+    results: list[RunResult]
+    comparisons: list[Comparison]
+
+    @property
+    def failures(self) -> dict[str, str]:
+        return {result.run.name: result.failure for result in self.results if result.failure}
+
+    def __str__(self) -> str:
+        lines = [
+            *_verdicts(self.comparisons),
+            *(f"Failed: {name}: {why}" for name, why in self.failures.items()),
+        ]
+        return "\n".join(
+            [*(textwrap.fill(line, 110, subsequent_indent="  ") for line in lines), f"Report: {self.page}"]
+        )
+
+
+def _verdicts(comparisons: Sequence[Comparison]) -> list[str]:
+    return [f"{each.table}. {wording.verdict(each)}" for each in comparisons]
+
+
+def write_report(plan: Plan, results: list[RunResult], out: Path) -> StudyReport:
+    comparisons = compare(
+        results, plan.conditions, list(HEADLINES), [key for key in LABELS if key not in HEADLINES]
+    )
+    report = StudyReport(out / "report.html", results, comparisons)
+    (out / "figures").mkdir(exist_ok=True)
+    sections = list(_sections(report, plan, out / "figures"))
+    for name, escaping in ("report.html", True), ("report.md", False):
+        environment = jinja2.Environment(
+            loader=jinja2.PackageLoader("isotrope.report"),
+            autoescape=escaping,
+            trim_blocks=True,
+            lstrip_blocks=True,
+        )
+        environment.filters |= {
+            "inlined": lambda path: base64.b64encode(path.read_bytes()).decode(),
+            "plain": _plain_markdown,
+        }
+        write_text(
+            out / name, environment.get_template(f"{name}.jinja").render(title=plan.title, sections=sections)
+        )
+    _write_csv(out / "runs.csv", [row for result in results for row in _run_rows(result)])
+    _write_csv(out / "comparisons.csv", [row for each in comparisons for row in _comparison_rows(each)])
+    return report
+
+
+def _sections(report: StudyReport, plan: Plan, figures: Path) -> Iterator[Section]:
+    done = [result for result in report.results if result.final.keys() & HEADLINES.keys()]
+    yield Section("What the data support", _verdicts(report.comparisons))
+    if report.failures:
+        yield Section("Failed runs", rows=[["Run", "Cause"], *map(list, report.failures.items())])
+    for number, comparison in enumerate(report.comparisons, 1):
+        if comparison.tested:
+            study_figures.pairs(path := figures / f"pairs-{number}.png", comparison)
+            yield Section(
+                wording.title(comparison), [wording.verdict(comparison)], wording.table(comparison), path
+            )
+    if done:
+        study_figures.against_l0(path := figures / "against-l0.png", done, plan.conditions)
+        yield Section("Against sparsity", figure=path)
+        followed = [result for result in done if len(result.by_tokens) > 1]
+        study_figures.against_tokens(
+            path := figures / "against-tokens.png", followed or done, plan.conditions
+        )
+        yield Section(
+            "Against tokens seen",
+            ["Snapshots are taken before the learning rate has run down."] * bool(followed),
+            figure=path,
+        )
+    if spectra := {result.place: result.spectrum for result in done if result.spectrum is not None}:
+        study_figures.spectra(path := figures / "spectrum.png", spectra)
+        yield Section("The whitener's spectrum", figure=path)
+    if done:
+        keys = [
+            key for key in ("l0", "frac_alive", *HEADLINES) if any(key in result.final for result in done)
+        ]
+        rows = [
+            [each.run.name, f"{max(each.by_tokens):,}", *(_cell(key, each.value(key)) for key in keys)]
+            for each in done
+        ]
+        yield Section("Runs", rows=[["Run", "Tokens", *(LABELS[key] for key in keys)], *rows])
+    skipped = dict.fromkeys(
+        f"Skipped {what}: {why}." for result in report.results for what, why in result.skipped.items()
+    )
+    yield Section("Method", [_METHOD, *skipped])
+
+
+def _cell(key: str, value: float | None) -> str:
+    return "–" if value is None else f"{value:.1f}" if key == "l0" else f"{value:.3f}"
+
+
+def _run_rows(result: RunResult) -> Iterator[dict[str, Any]]:
+    run, options = result.run, result.run.options
+    about = {"run": run.name, "pair": run.pair, "table": run.comparison, "condition": run.condition}
+    about |= options.model_dump(include={"model", "layer", "arch", "k", "l1", "seed"})
+    for tokens, scores in result.by_tokens.items():
+        for key, estimate in scores.items():
+            yield about | {
+                "target_l0": options.l0,
+                "width": result.recipe["width"],
+                "tokens": tokens,
+                "metric": key,
+                **estimate,
+            }
+
+
+def _comparison_rows(comparison: Comparison) -> Iterator[dict[str, Any]]:
+    for each in comparison.tested + comparison.described:
+        yield {
+            "table": comparison.table,
+            "baseline": comparison.baseline,
+            "condition": comparison.condition,
+            "metric": each.key,
+            "pairs": each.pairs,
+            "baseline_mean": float(each.before.mean()),
+            "condition_mean": float(each.after.mean()),
+            "delta": each.mean,
+            "delta_low": each.interval[0],
+            "delta_high": each.interval[1],
+            "percent": each.percent,
+            "p": each.p,
+            "holm_p": each.adjusted_p,
+        }
+
+
+def _write_csv(path: Path, rows: list[dict[str, Any]]) -> None:
+    text = io.StringIO()
+    # The mark makes a spreadsheet read the file as UTF-8.
+    text.write("\ufeff")
+    csv.writer(text, lineterminator="\n").writerows([*rows[:1], *(map(_inert, row.values()) for row in rows)])
+    write_text(path, text.getvalue())
+
+
+def _inert(value: Any) -> Any:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+        return "'" + value
+    return "" if isinstance(value, float) and math.isnan(value) else value
+
+
+def _plain_markdown(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&$#~])", r"\\\1", " ".join(text.split()))

@@ -1,0 +1,1 @@
+"""Grids of paired runs, and the statistics on them."""

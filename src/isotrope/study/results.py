@@ -1,0 +1,30 @@
+"""What a study has measured so far."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from isotrope.evaluation.intervals import Estimate
+from isotrope.study.plan import PlannedRun
+
+
+@dataclass
+class RunResult:
+    run: PlannedRun
+    by_tokens: dict[int, dict[str, Estimate]] = field(
+        default_factory=dict
+    )  # at each snapshot, and at the end
+    final: dict[str, Estimate] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+    recipe: dict[str, Any] = field(default_factory=dict)
+    spectrum: np.ndarray | None = None
+    failure: str | None = None
+
+    @property
+    def place(self) -> str:
+        options = self.run.options
+        return f"{str(options.model).rstrip('/').rsplit('/', 1)[-1]}, layer {options.layer}"
+
+    def value(self, key: str) -> float | None:
+        return self.final[key]["value"] if key in self.final else None

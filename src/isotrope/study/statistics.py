@@ -1,0 +1,112 @@
+"""Paired comparisons, and what they support."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from scipy import stats
+
+from isotrope.study.results import RunResult
+
+LEVEL = 0.05
+# Two pairs give a t-test one degree of freedom, which says nothing about the spread.
+FEWEST_PAIRS = 3
+
+
+@dataclass
+class Difference:
+    key: str
+    before: np.ndarray  # the baseline's value in each pair
+    after: np.ndarray
+    adjusted_p: float = math.nan
+
+    @property
+    def pairs(self) -> int:
+        return len(self.before)
+
+    @property
+    def mean(self) -> float:
+        return float(np.mean(self.after - self.before))
+
+    @property
+    def percent(self) -> float:
+        return 100 * self.mean / abs(float(self.before.mean())) if self.before.mean() else math.nan
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """95%, from Student's t."""
+        half = float(stats.t.ppf(1 - LEVEL / 2, self.pairs - 1)) * sem(self.after - self.before)
+        return self.mean - half, self.mean + half
+
+    @property
+    def p(self) -> float:
+        """Of the two-sided paired t-test."""
+        error = sem(self.after - self.before)
+        if self.pairs < FEWEST_PAIRS:
+            return math.nan
+        # Identical differences have no spread to judge by; all that they show is a common sign.
+        if error < 1e-12:
+            return 2.0 ** (1 - self.pairs) if self.mean else 1.0
+        return float(2 * stats.t.sf(abs(self.mean) / error, self.pairs - 1))
+
+    @property
+    def detected(self) -> bool:
+        return self.adjusted_p < LEVEL
+
+
+def sem(values: np.ndarray) -> float:
+    return float(np.std(values, ddof=1) / math.sqrt(len(values))) if len(values) > 1 else math.nan
+
+
+def holm(p: np.ndarray) -> np.ndarray:
+    """Holm's step-down correction."""
+    order = np.argsort(p)
+    adjusted = np.empty(len(p))
+    adjusted[order] = np.maximum.accumulate(p[order] * np.arange(len(p), 0, -1)).clip(max=1)
+    return adjusted
+
+
+@dataclass
+class Comparison:
+    """One condition against the baseline, over the pairs of one table."""
+
+    table: str
+    baseline: str
+    condition: str
+    pairs: list[tuple[RunResult, RunResult]]
+    tested: list[Difference] = field(default_factory=list)
+    described: list[Difference] = field(default_factory=list)  # shown, but outside the family of tests
+
+    def differences(self, keys: Sequence[str]) -> list[Difference]:
+        values = {
+            key: [(a.value(key), b.value(key)) for a, b in self.pairs if key in a.final and key in b.final]
+            for key in keys
+        }
+        return [Difference(key, *np.array(both, float).T) for key, both in values.items() if both]
+
+
+def compare(
+    results: Sequence[RunResult], conditions: Sequence[str], tested: Sequence[str], described: Sequence[str]
+) -> list[Comparison]:
+    """The correction runs over every tested metric of every table."""
+    baselines = {result.run.pair: result for result in results if result.run.condition == conditions[0]}
+    comparisons: dict[tuple[str, str], Comparison] = {}
+    for result in results:
+        if (run := result.run).condition != conditions[0]:
+            comparison = comparisons.setdefault(
+                (run.comparison, run.condition), Comparison(run.comparison, conditions[0], run.condition, [])
+            )
+            if result.final and baselines[run.pair].final:
+                comparison.pairs.append((baselines[run.pair], result))
+    for comparison in comparisons.values():
+        comparison.tested, comparison.described = (
+            comparison.differences(tested),
+            comparison.differences(described),
+        )
+    family = [
+        each for comparison in comparisons.values() for each in comparison.tested if not math.isnan(each.p)
+    ]
+    for difference, adjusted in zip(family, holm(np.array([each.p for each in family])), strict=True):
+        difference.adjusted_p = float(adjusted)
+    return list(comparisons.values())
