@@ -12,7 +12,7 @@ from isotrope.report.scores import Evaluation
 from isotrope.storage import JobFolder
 
 MODEL, LAYER = "EleutherAI/pythia-70m-deduped", 3
-STORED_TOKENS = 500_000
+STORED_TOKENS, CE_TOKENS = 500_000, 16_384
 TRAINING = {"width": 4096, "k": 32, "batch_size": 1024, "tokens": 1_000_000}
 
 
@@ -34,7 +34,7 @@ def demo(config: DemoConfig | None = None, /, **options: Any) -> Evaluation:
             data="sample",
             # The text that `collect` held out comes first.
             tokens=(len(store.held_out_contexts()) - 1) * DEFAULT_CONTEXT,
-            ce_tokens=16_384,
+            ce_tokens=CE_TOKENS,
             tasks="sample",
             cache=out / "cache",
             json=out / "results.json",

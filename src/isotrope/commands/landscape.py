@@ -36,7 +36,8 @@ class LandscapeResult:
         for each in self.claims:
             sides = ("{1:.3g} [{0:.3g}, {2:.3g}]".format(*side) for side in (each.plain, each.whitened))
             rows.append([each.measure, *sides, f"{each.better:.0%}", f"{each.worse:.0%}"])
-        return f"{aligned(rows)}\n\nThe four landscapes took {self.seconds:.2f} s. They and the figures are in {self.folder}."
+        closing = f"The four landscapes took {self.seconds:.2f} s. They and the figures are in {self.folder}."
+        return f"{aligned(rows)}\n\n{closing}"
 
 
 def landscape(config: LandscapeConfig | None = None, /, **options: Any) -> LandscapeResult:

@@ -21,10 +21,11 @@ from isotrope.study.results import RunResult
 from isotrope.study.statistics import Comparison, compare
 
 _METHOD = (
-    "Cells are the mean ± SEM over runs. Δ is the mean paired difference, and p is from a two-sided paired t-test. "
-    "Holm p corrects for all tests of the paper's five metrics in this report, and * marks Holm p < 0.05; "
-    "the rows below those five are not corrected. All pairs are scored on the same texts, so the tests speak of "
-    "training seeds and settings, not of other text. Bars in the figures are 95% intervals over texts and probe seeds."
+    "Cells are the mean ± SEM over runs. Δ is the mean paired difference, and p is from a two-sided paired "
+    "t-test. Holm p corrects for all tests of the paper's five metrics in this report, and * marks Holm "
+    "p < 0.05; the rows below those five are not corrected. All pairs are scored on the same texts, so the "
+    "tests speak of training seeds and settings, not of other text. Bars in the figures are 95% intervals "
+    "over texts and probe seeds."
 )
 
 

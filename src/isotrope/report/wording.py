@@ -66,7 +66,8 @@ def verdict(comparison: Comparison) -> str:
     sentence = f"Over {pairs} pairs, {comparison.condition} {', and '.join(parts)}."
     for l0 in comparison.differences(["l0"]):
         if (abs(l0.after - l0.before) > L0_GAP * l0.before).any():
-            sentence += f" The two sides are not equally sparse (L0 {l0.before.mean():.0f} and {l0.after.mean():.0f}), which alone can move every metric."
+            sides = f"L0 {l0.before.mean():.0f} and {l0.after.mean():.0f}"
+            sentence += f" The two sides are not equally sparse ({sides}), which alone can move every metric."
     return sentence
 
 

@@ -56,7 +56,7 @@ class Mixture:
 
     @cached_property
     def _running_sums(self) -> tuple[np.ndarray, np.ndarray]:
-        """The points folded into one half-plane and sorted by angle: their angles, and sums of the first i."""
+        """The points folded into a half-plane and sorted by angle: their angles, and their running sums."""
         folded = np.arctan2(self.points[:, 1], self.points[:, 0]) % np.pi
         order = np.argsort(folded)
         points = unit(folded[order]) * np.hypot(*self.points[order].T)[:, None]

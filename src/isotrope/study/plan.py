@@ -115,9 +115,7 @@ def _table(file: dict[str, Any], name: str) -> dict[str, Any]:
 def _conditions(compare: dict[str, Any]) -> dict[str, dict[str, Any]]:
     (option, values), *others = compare.items()
     if others or not isinstance(values, list) or len(set(map(str, values))) < 2:
-        raise InputError(
-            '[compare] takes one option with two or more values, such as whitening = ["none", "pca"]'
-        )
+        raise InputError('[compare] takes one option with two or more values: whitening = ["none", "pca"]')
     return {f"{option} = {value}": {option: value} for value in values}
 
 
@@ -149,9 +147,8 @@ def _run(
         f"-{name}={getattr(config, name):g}" for name in ("k", "l1", "l0") if getattr(config, name)
     )
     key = digest([config.as_json(exclude=_NOT_IN_NAME, chosen=True), collected and collected.out.name])
-    name = _slug(
-        f"{place}-{config.arch}-{config.width or 'auto'}{sparsity}-{config.whitening}-seed{config.seed}-{key[:6]}"
-    )
+    shape = f"{config.arch}-{config.width or 'auto'}{sparsity}"
+    name = _slug(f"{place}-{shape}-{config.whitening}-seed{config.seed}-{key[:6]}")
     return name, TrainConfig.of(config, {"out": out / "runs" / name}), text, collected
 
 

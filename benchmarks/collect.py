@@ -1,0 +1,49 @@
+"""`collect`, from text to shards on disk, beside a stock float32 forward pass stopped at the same layer."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+
+import torch
+import transformers
+from harness import ALLOCATOR, median_seconds, timed
+
+import isotrope
+from isotrope.activations.sites import find_site
+from isotrope.commands import collect
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--model", default="EleutherAI/pythia-160m-deduped")
+parser.add_argument("--layer", type=int, default=8)
+parser.add_argument("--data", default="sample")
+parser.add_argument("--tokens", type=int, default=81_000)
+parser.add_argument("--stock", action="store_true", help="Print the stock rate alone.")
+args = parser.parse_args()
+
+
+@torch.inference_mode()
+def stock_rate():
+    model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    del model.get_submodule(find_site(model, args.layer).blocks)[args.layer + 1 :]
+    batches = {rows: torch.randint(1000, (3, rows, 128)) for rows in (8, 16)}
+    return max(
+        128 * rows / median_seconds(model.base_model, each, warm_up=1) for rows, each in batches.items()
+    )
+
+
+if args.stock:
+    print(stock_rate())
+else:
+    stock = float(subprocess.check_output([sys.executable, *sys.argv, "--stock"], env=os.environ | ALLOCATOR))
+    spent, write_shards = [], collect._write_shards
+    collect._write_shards = lambda *arguments: spent.append(timed(lambda: write_shards(*arguments))[0])
+    with tempfile.TemporaryDirectory() as out:
+        options = {"model": args.model, "layer": args.layer, "data": args.data, "tokens": args.tokens}
+        total, store = timed(lambda: isotrope.collect(**options, held_out_tokens=8192, out=out, quiet=True))
+    rate = store.size / spent[0]
+    print(store)
+    print(
+        f"{rate:,.0f} kept tokens/s against {stock:,.0f}: {rate / stock:.1f}x, after {total - spent[0]:.0f} s of set-up."
+    )

@@ -1,0 +1,53 @@
+"""Timing, and calls into the peers' environments (`make peers`). Both sides import this."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+HERE = Path(__file__).parent
+# Without these, page faults on large temporaries cost the peers up to half their speed.
+ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "16000000000"}
+
+
+def timed(action):
+    start = time.perf_counter()
+    result = action()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter() - start, result
+
+
+def median_seconds(step, batches, warm_up=2):
+    return statistics.median([timed(lambda x=x: step(x))[0] for x in batches][warm_up:])
+
+
+def ask_peer(environment, script, **question):
+    """Run `answer(**question)` of a script in peers/, in that environment."""
+    with tempfile.TemporaryDirectory() as folder:
+        torch.save(question, path := Path(folder) / "message.pt")
+        python = HERE.parent / ".peers" / environment / "bin/python"
+        variables = os.environ | ALLOCATOR | {"PYTHONPATH": str(HERE), "TQDM_DISABLE": "1"}
+        subprocess.run(
+            [python, HERE / "peers" / script, path],
+            env=variables,
+            check=True,
+            stdout=subprocess.DEVNULL,
+            cwd=folder,
+        )
+        return torch.load(path)
+
+
+def serve(answer):
+    torch.save(answer(**torch.load(sys.argv[1])), sys.argv[1])
+
+
+def print_table(*rows):
+    for row in rows[0], ["---"] * len(rows[0]), *rows[1:]:
+        print("| " + " | ".join(map(str, row)) + " |")
+    print()

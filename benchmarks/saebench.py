@@ -1,0 +1,152 @@
+"""Our figures and times beside sae-bench's, for a TopK SAE on a block's output. Exits non-zero on a mismatch."""
+
+import argparse
+import sys
+import tempfile
+from dataclasses import replace
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from harness import ask_peer, print_table, timed
+
+import isotrope
+from isotrope.commands.evaluate import Evaluator, load_tasks
+from isotrope.evaluation.prepared import Binary
+from isotrope.evaluation.scoring import score
+from isotrope.evaluation.tasks import SPLITS
+from isotrope.text.documents import SAMPLE
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("sae")
+parser.add_argument(
+    "--task", default=SAMPLE.with_name("tasks") / "novel_and_voice.jsonl.gz", help="With a confound."
+)
+parser.add_argument("--texts-per-class", type=int, default=200)
+parser.add_argument("--sizes", type=int, nargs="+", default=[2, 5, 10, 20, 50, 100, 500])
+parser.add_argument("--seeds", type=int, default=5, help="End-to-end runs of sae-bench.")
+args = parser.parse_args()
+
+cache = tempfile.TemporaryDirectory()
+# sae-bench's standard run also has ten batches for the other core figures to each one for the CE score.
+options = {"data": "sample", "tokens": 10 * 2048, "ce_tokens": 2048, "tasks": args.task, "cache": cache.name}
+config = isotrope.EvalConfig(
+    **options,
+    texts_per_class=args.texts_per_class,
+    precision="float32",
+    max_norm_ratio="inf",
+    device="cpu",
+    quiet=True,
+)
+sae, (task,) = isotrope.load(args.sae), load_tasks(config)
+task.pairs = task.pairs[:1]
+evaluator = Evaluator(config, tasks=[task])
+(end_to_end,) = evaluator.each({"sae": sae})
+bench = evaluator._bench
+
+
+def rescored(*metrics):
+    with patch.object(bench, "config", config.model_copy(update={"metrics": metrics})):
+        return timed(lambda: next(score(bench, [("sae", sae)], [task])))
+
+
+seconds = {
+    name: rescored(*name.split())[0]
+    for name in ("core", "sparse_probing", "tpp", "scr", "sparse_probing tpp scr")
+}
+
+# For parity: one seed, and negatives in their stored order on both sides.
+prepared = bench._prepared[task.name] = replace(bench.prepared(task), seeds=1)
+in_order = SimpleNamespace(permutation=np.asarray)
+prepared.classes = [
+    [Binary(*(task.one_versus_rest(name, split, in_order) for split in SPLITS)) for name in task.classes]
+]
+ours = rescored(*config.metrics)[1]
+
+padded = torch.zeros(len(task.texts), 128, bench.d)
+for shard in bench.shards(task):
+    kept = shard.x * bench.exclusion.apply(shard.x, shard.tokens)[0][:, None]
+    for text, x in zip(shard.texts, kept.split(shard.lengths.tolist()), strict=True):
+        padded[text, : len(x)] = x
+
+
+def arranged(pick):
+    return {
+        "classes": [{name: pick(group[split]) for name, group in task.classes.items()} for split in SPLITS],
+        "pair": [
+            [pick(side) for problem in task.pairs[0].problems(split).values() for side in problem]
+            for split in SPLITS
+        ],
+    }
+
+
+probes = {"tpp": prepared.class_probes[0], "scr": prepared.pair_probes[0][0]}
+same, own = ask_peer(
+    "saebench",
+    "saebench_functions.py",
+    weights=dict(sae.state_dict()),
+    k=sae.rule.k,
+    model_name=sae.metadata["model_name"],
+    layer=bench.tap.site.block,
+    contexts=torch.from_numpy(bench.contexts),
+    ce_batches=1,
+    probes={
+        name: [(torch.tensor(each.probe.weight), each.probe.bias) for each in row]
+        for name, row in probes.items()
+    },
+    sizes=args.sizes,
+    texts=arranged(lambda places: [task.texts[i] for i in places]),
+    seeds=args.seeds,
+    **arranged(lambda places: padded[places]),
+)
+
+rows, worst = [["Metric", "Figures", "Largest gap", "sae-bench, s", "isotrope, s", "Ratio"]], 0
+for name, (theirs, figures) in same.items():
+    gaps = {
+        key: abs(ours[key] - value) / max(abs(value), 1)
+        for key, value in figures.items()
+        if key in ours.metrics
+    }
+    key = max(gaps, key=gaps.get)
+    worst = max(worst, gaps[key])
+    rows.append(
+        [
+            name,
+            f"{len(gaps)} of {len(figures)}",
+            f"{gaps[key]:.0e} ({key})",
+            f"{theirs:.1f}",
+            f"{seconds[name]:.2f}",
+            f"{theirs / seconds[name]:.1f}x",
+        ]
+    )
+theirs, together = (
+    sum(same[name][0] for name in ("sparse_probing", "tpp", "scr")),
+    seconds["sparse_probing tpp scr"],
+)
+print_table(
+    *rows,
+    [
+        "The three probe metrics together",
+        "",
+        "",
+        f"{theirs:.1f}",
+        f"{together:.2f}",
+        f"{theirs / together:.0f}x",
+    ],
+)
+if own:
+    keys = (
+        "sae_top_1_test_accuracy_training_scale",
+        "scr_metric_threshold_20",
+        "tpp_threshold_20_total_metric",
+    )
+    spreads = {key: [run[key] for run in own if key in run] for key in keys}
+    print_table(
+        ["End to end", "isotrope", f"sae-bench, {args.seeds} seeds"],
+        *(
+            [key, f"{end_to_end[key]:.3f}", f"{min(values):.3f} to {max(values):.3f}"]
+            for key, values in spreads.items()
+        ),
+    )
+sys.exit(worst > 1e-3)

@@ -1,0 +1,63 @@
+import pytest
+import torch
+from helpers import contents
+
+import isotrope
+from isotrope import InputError
+from isotrope.activations.from_model import ModelSource
+from isotrope.commands import collect as module
+from isotrope.config import SourceOptions
+
+
+@pytest.fixture(autouse=True)
+def small_shards(monkeypatch):
+    monkeypatch.setattr(module, "SHARD_BYTES", 1)
+
+
+def test_store_holds_the_models_activations_and_trains(tmp_path, source):
+    store = isotrope.collect(**source, tokens="40k", out=tmp_path / "store")
+    assert (store.size, store.record["shards"]) == (40_000, 3)
+    expected = next(ModelSource(SourceOptions(**source)).chunks(0)).rows
+    torch.testing.assert_close(store.blocks.arrays[0].read(0, len(expected)), expected, atol=1e-4, rtol=1e-3)
+    result = isotrope.train(activations=store, batch_size=256, tokens="20k", out=tmp_path / "sae", quiet=True)
+    assert result.scores["ce_loss_score"] is not None
+    assert result.tokens["read"]["special"] == store.counts.special > 0
+
+
+def test_resumes_to_the_same_store(tmp_path, source, monkeypatch):
+    whole, cut, real = tmp_path / "whole", tmp_path / "cut", module.write_shard
+    isotrope.collect(**source, tokens="40k", out=whole)
+
+    def full_disk(path, *rest, **others):
+        if "000002" in path.name:
+            raise InputError("no space")
+        real(path, *rest, **others)
+
+    with monkeypatch.context() as patch, pytest.raises(InputError):
+        patch.setattr(module, "write_shard", full_disk)
+        isotrope.collect(**source, tokens="40k", out=cut)
+    with pytest.raises(InputError, match="unfinished"):
+        isotrope.train(activations=cut, out=tmp_path / "sae")
+    isotrope.collect(**source, tokens="40k", out=cut)
+    a, b = (
+        {path.name: data for path, data in contents(each).items() if path.suffix != ".json"}
+        for each in (whole, cut)
+    )
+    assert a == b
+
+
+def test_short_data_is_not_repeated(tmp_path, source):
+    assert 50_000 < isotrope.collect(**source, tokens="1M", out=tmp_path).size < 63_000
+
+
+def test_truncated_shard_is_named(tmp_path, source):
+    isotrope.collect(**source, tokens="5k", out=tmp_path / "store")
+    shard = tmp_path / "store" / "shard-000000.safetensors"
+    shard.write_bytes(shard.read_bytes()[:-100])
+    with pytest.raises(InputError, match="shard-000000"):
+        isotrope.train(activations=tmp_path / "store", out=tmp_path / "sae")
+
+
+def test_a_job_too_large_for_the_disk_is_refused(tmp_path, source):
+    with pytest.raises(InputError, match="GB on disk"):
+        isotrope.collect(**source, tokens="1e15", out=tmp_path / "store")

@@ -1,0 +1,27 @@
+import gzip
+import json
+
+import isotrope
+from isotrope.commands import demo
+from isotrope.report.scores import HEADLINES
+from isotrope.text.documents import SAMPLE
+
+
+def test_demo_shows_all_five_metrics(tmp_path, monkeypatch):
+    """On the real model and text, but shorter."""
+    monkeypatch.setattr(demo, "LAYER", 0)
+    monkeypatch.setattr(demo, "STORED_TOKENS", 30_000)
+    monkeypatch.setattr(demo, "CE_TOKENS", 1024)
+    monkeypatch.setattr(demo, "TRAINING", {"width": 256, "k": 16, "batch_size": 512, "tokens": 30_000})
+    results = isotrope.demo(out=tmp_path / "demo", quiet=True)
+    assert [each.name for each in results] == ["plain", "whitened"]
+    assert all(HEADLINES.keys() <= each.metrics.keys() for each in results)
+
+
+def test_bundled_text_is_under_three_megabytes():
+    rows = [
+        json.loads(line)
+        for file in SAMPLE.parent.rglob("*.gz")
+        for line in gzip.decompress(file.read_bytes()).splitlines()
+    ]
+    assert 2e6 < sum(len(row["text"].encode()) for row in rows) < 3e6

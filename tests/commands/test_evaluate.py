@@ -1,0 +1,81 @@
+import json
+
+import pytest
+import torch
+from helpers import random_sae
+
+import isotrope
+from isotrope import InputError
+from isotrope.activations.tap import Tap
+from isotrope.report.scores import HEADLINES
+
+
+@pytest.fixture
+def options(corpus, task_file):
+    return {
+        "data": corpus,
+        "tasks": task_file,
+        "context": 32,
+        "tokens": "8k",
+        "ce_tokens": "2k",
+        "quiet": True,
+    }
+
+
+def test_all_metrics_with_intervals_and_references(tmp_path, trained, options):
+    ours, residual, pca, random = results = isotrope.evaluate(
+        trained, references=True, json=tmp_path / "a.json", **options
+    )
+    for key in HEADLINES:
+        assert ours.metrics[key]["low"] < ours[key] < ours.metrics[key]["high"]
+    assert ours["explained_variance"] > random["explained_variance"]
+    assert random["l0"] == pytest.approx(ours["l0"], abs=0.5)
+    assert "explained_variance" not in pca.metrics
+    assert residual["sae_top_5_test_accuracy"] > 0.55
+    assert json.loads((tmp_path / "a.json").read_text())["results"][0]["metrics"] == ours.metrics
+    assert "loses nothing" in str(results)
+
+
+def test_same_result_cold_warm_damaged_and_in_company(tmp_path, trained, options, monkeypatch):
+    (cold,) = isotrope.evaluate(trained, **options)
+    with monkeypatch.context() as patch:
+        patch.setattr(Tap, "read", None)
+        other = isotrope.load(trained).rescaled(torch.rand(128) + 0.5)
+        assert isotrope.evaluate([other, trained], **options)[1] == cold
+        (alone,) = isotrope.evaluate(trained, metrics="tpp", **options)
+    assert alone.metrics.items() <= cold.metrics.items()
+    for shard in (tmp_path / "cache").rglob("*.safetensors"):
+        shard.write_bytes(shard.read_bytes()[:500])
+    assert isotrope.evaluate(trained, **options)[0] == cold
+
+
+def test_every_option_changes_the_result(trained, options):
+    changes = [
+        {}, {"seed": 1}, {"tokens": "4k"}, {"ce_tokens": "1k"}, {"context": 16}, {"texts_per_class": 100},
+        {"probe_seeds": 2}, {"max_norm_ratio": 1.1}, {"layer": 2, "transfer": True},
+    ]  # fmt: skip
+    found = [
+        isotrope.evaluate(trained, **options | {"metrics": ["core", "tpp"]} | change)[0] for change in changes
+    ]
+    assert len({json.dumps(each.metrics) for each in found}) == len(changes)
+
+
+def test_wrong_place_is_an_error_not_a_score(trained, options, tiny_models):
+    model = tiny_models["neox"]
+    cases = [
+        (trained, {"layer": 2}, "was trained on gpt_neox.layers.1"),
+        (trained, {"model": tiny_models["llama"]}, "was trained on"),
+        (random_sae(d=32), {}, "does not name its model"),
+        (random_sae(d=16), {"model": model, "layer": 1}, "takes 16 dimensions"),
+        (random_sae("relu", d=32), {"model": model, "layer": 1}, "worse than the mean"),
+    ]
+    for sae, change, message in cases:
+        with pytest.raises(InputError, match=message):
+            isotrope.evaluate(sae, **options | change)
+
+
+def test_json_replaces_no_other_file(trained, options, task_file):
+    before = task_file.read_bytes()
+    with pytest.raises(InputError, match="holds something else"):
+        isotrope.evaluate(trained, json=task_file, **options)
+    assert task_file.read_bytes() == before

@@ -1,0 +1,102 @@
+import csv
+from pathlib import Path
+
+import pytest
+
+import isotrope
+from isotrope import InputError
+from isotrope.activations.from_model import ModelSource
+from isotrope.cli import main
+from isotrope.study.plan import read_plan
+
+RECIPES = Path(__file__).parents[2] / "recipes"
+
+
+@pytest.fixture
+def study(tmp_path, source, task_file):
+    def write(rest):
+        (tmp_path / "study.toml").write_text(
+            f"""\ufefftitle = "<script>alert(1)</script>"
+            [[source]]
+            model = "{source["model"]}"
+            layer = 1
+            [eval]
+            tasks = "{task_file}"
+            context = 32
+            probe_seeds = 1
+            [train]
+            data = "{source["data"]}"
+            context = 32
+            batch_size = 256
+            tokens = "10k"
+            {rest}"""
+        )
+        return tmp_path / "study.toml"
+
+    return write
+
+
+def dates(folder):
+    return {
+        path: path.stat().st_mtime_ns for part in ("runs", "scores") for path in (folder / part).rglob("*.*")
+    }
+
+
+def test_runs_reports_and_grows(tmp_path, study, monkeypatch):
+    passes, real, out = [], ModelSource.chunks, tmp_path / "out"
+    monkeypatch.setattr(ModelSource, "chunks", lambda *a, **k: passes.append(1) or real(*a, **k))
+    grid = "seed = [0, 1, 2]\n[[grid]]\nk = 4\ntable = '=1+1 $x^$ | <b>'\nsnapshots = ['5k']\n"
+    report = isotrope.run_study(study(grid), out=out, quiet=True)
+    assert (len(report.results), len(report.comparisons[0].pairs), len(passes)) == (6, 3, 1)
+    assert list(report.results[0].by_tokens) == [5000, 9984]
+
+    page = report.page.read_text()
+    assert "<script>" not in page and "<b>" not in page
+    assert page.count("data:image/png") == len(list((out / "figures").iterdir())) == 4
+    assert "\\<b\\>" in (out / "report.md").read_text()
+    with (out / "comparisons.csv").open(encoding="utf-8-sig") as file:
+        assert {row["table"][:5] for row in csv.DictReader(file)} == {"'=1+1"}
+
+    before = dates(out)
+    grown = isotrope.run_study(study(grid + "[[grid]]\narch = 'relu'\nl0 = 6\nseed = 0"), out=out, quiet=True)
+    assert before.items() < dates(out).items()
+    assert "ReLU at equal L0. There are too few pairs" in str(grown)
+
+
+def test_a_failed_run_does_not_sink_the_rest(tmp_path, study, capsys):
+    file = study("[store]\ntokens = '10k'\n[[grid]]\nk = [4, 9999]\n[compare]\nlr = [0.001, 0.01]")
+    assert main(["study", str(file), "--out", str(tmp_path / "out"), "--quiet"]) == 1
+    assert capsys.readouterr().out.count("Failed:") == 2
+    assert len(list((tmp_path / "out" / "scores").iterdir())) == 2
+
+
+def test_dry_run_writes_nothing(tmp_path, study):
+    forecast = isotrope.run_study(study("k = [4, 8]"), out=tmp_path / "out", dry_run=True)
+    assert sum("topk" in row[0] for row in forecast.rows) == 4
+    assert forecast.seconds > 0 and forecast.disk > 0
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("rest", "message"),
+    [
+        ("widht = 64", "did you mean 'width'"),
+        ("[gird]\nk = 4", "did you mean 'grid'"),
+        ("k = []", "empty list"),
+        ("whitening = 'pca'", "only \\[compare\\]"),
+        ("[compare]\nwhitening = ['pca']", "two or more"),
+        ("k = ", "cannot read"),
+        (f"seed = {list(range(200))}\nk = {list(range(1, 60))}", "the limit is 10,000"),
+    ],
+)
+def test_bad_files(tmp_path, study, rest, message):
+    with pytest.raises(InputError, match=message):
+        isotrope.run_study(study(rest), out=tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_recipes(tmp_path):
+    plans = {path.stem: read_plan(path, tmp_path, {}) for path in RECIPES.glob("*.toml")}
+    tables = [run.comparison for run in plans["paper"].runs]
+    assert [tables.count(name) for name in ("ReLU at equal λ", "TopK", "ReLU at equal L0")] == [24, 16, 16]
+    assert len(plans["laptop"].runs) == 24

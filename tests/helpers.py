@@ -1,0 +1,59 @@
+import json
+
+import torch
+
+from isotrope.config import SaeOptions
+from isotrope.kernels import PortableKernels, kernels_for
+from isotrope.sae import SAE, JumpRelu, Relu, TopK
+from isotrope.training.recipe import make_recipe
+from isotrope.training.space import Space
+from isotrope.training.trainer import Trainer
+from isotrope.whitening import Moments
+
+CPU = torch.device("cpu")
+
+
+def activations(rows=6000, d=24, seed=0):
+    """Sparse features under an ill-conditioned mixing, off centre."""
+    generator = torch.Generator().manual_seed(seed)
+    features = torch.randn(3 * d, d, generator=generator) * torch.logspace(0, -1.5, d)
+    rotation = torch.linalg.qr(torch.randn(d, d, generator=generator))[0]
+    code = (torch.rand(rows, 3 * d, generator=generator) < 1 / d) * (
+        1 + torch.rand(rows, 3 * d, generator=generator)
+    )
+    return (code @ features + 0.005 * torch.randn(rows, d, generator=generator)) @ rotation + 1
+
+
+def make_kernels(back_end, dtype=torch.float32):
+    if back_end in ("cuda", "mps"):
+        return kernels_for(torch.device(back_end), dtype)
+    kernels = PortableKernels(CPU, dtype) if back_end == "portable" else kernels_for(CPU, dtype)
+    kernels.dense_above = -1 if back_end == "dense" else 2
+    return kernels
+
+
+def make_trainer(x, back_end="numba", dtype=torch.float32, change=lambda recipe: recipe, **options):
+    options = {"width": 100, "batch_size": 64, "tokens": 6400} | options
+    recipe = change(make_recipe(SaeOptions(**options), x.shape[1]))
+    trainer = Trainer(recipe, Space.fit(recipe, Moments.of([x]), x[:512]), make_kernels(back_end, dtype))
+    trainer.initialise(x.to(trainer.kernels.device).split(recipe.batch_size), seed=0)
+    return trainer
+
+
+def random_sae(kind="topk", d=16, width=48, seed=0, metadata=None, centres_input=True):
+    generator = torch.Generator().manual_seed(seed)
+    W_enc, b_enc, W_dec, b_dec, threshold = (
+        torch.randn(shape, generator=generator) / 3
+        for shape in ((d, width), (width,), (width, d), (d,), (width,))
+    )
+    rule = {"topk": TopK(5), "relu": Relu(), "jumprelu": JumpRelu(threshold.abs())}[kind]
+    return SAE(rule, W_enc, b_enc, W_dec, b_dec, metadata, centres_input)
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}

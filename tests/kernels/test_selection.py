@@ -1,0 +1,54 @@
+import pytest
+import torch
+from helpers import make_kernels
+from hypothesis import given
+from hypothesis import strategies as st
+
+from isotrope.kernels import SparseCode
+from isotrope.kernels.product import linear, packed
+
+
+@st.composite
+def problems(draw):
+    width = draw(st.integers(1, 1500))
+    generator = torch.Generator().manual_seed(draw(st.integers(0, 1000)))
+    # Small whole numbers are exact in bfloat16, and tie often.
+    x, encoder = (
+        torch.randint(-3, 4, (rows, 6), generator=generator).float()
+        for rows in (draw(st.integers(1, 40)), width)
+    )
+    return x, encoder, torch.full((width,), float(draw(st.integers(-30, 5)))), draw(st.integers(1, width))
+
+
+@pytest.mark.parametrize("back_end", ["numba", "portable"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@given(problems())
+def test_selection_matches_sorting(back_end, dtype, problem):
+    x, encoder, bias, k = problem
+    kernels, pre = make_kernels(back_end, dtype), (x @ encoder.T + bias).relu()
+    top = kernels.top_k(x, encoder, bias, k).to_dense()
+    assert torch.equal(top.topk(k).values, pre.topk(k).values)
+    assert torch.equal(top[top > 0], pre[top > 0])
+    assert (top > 0).sum(1).max() <= k
+    assert torch.equal(kernels.positive(x, encoder, bias).to_dense(), pre)
+
+
+def test_selection_across_chunks():
+    kernels, x, encoder = make_kernels("numba"), torch.randn(500, 8), torch.randn(3001, 8)
+    kernels.chunk_bytes = 1
+    code = kernels.top_k(x, encoder, torch.zeros(3001), 7)
+    assert torch.equal(code.latents.view(-1, 7).long(), (x @ encoder.T).topk(7).indices.sort().values)
+
+
+def test_code_keeps_leading_dimensions_and_empty_rows():
+    dense, rows = torch.randn(2, 5, 9).relu() * (torch.rand(2, 5, 1) > 0.3), torch.randn(9, 4)
+    code = SparseCode.from_dense(dense)
+    assert torch.equal(code.to_dense(), dense)
+    torch.testing.assert_close(code.times(rows), dense @ rows)
+
+
+@pytest.mark.parametrize("rows", [0, 1, 70])
+def test_product_matches_torch(rows):
+    x, weight, bias = torch.randn(rows, 33), torch.randn(17, 33), torch.randn(17)
+    for prepared in weight, weight.T.contiguous().T, packed(weight, torch.float32):
+        torch.testing.assert_close(linear(x, prepared, bias), x @ weight.T + bias)
