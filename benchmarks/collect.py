@@ -44,6 +44,5 @@ else:
         total, store = timed(lambda: isotrope.collect(**options, held_out_tokens=8192, out=out, quiet=True))
     rate = store.size / spent[0]
     print(store)
-    print(
-        f"{rate:,.0f} kept tokens/s against {stock:,.0f}: {rate / stock:.1f}x, after {total - spent[0]:.0f} s of set-up."
-    )
+    print(f"{rate:,.0f} kept tokens/s against {stock:,.0f}: {rate / stock:.1f}x.")
+    print(f"Set-up and the held-out text took {total - spent[0]:.0f} s more.")

@@ -1,4 +1,4 @@
-"""Our figures and times beside sae-bench's, for a TopK SAE on a block's output. Exits non-zero on a mismatch."""
+"""Our figures and times beside sae-bench's, for a TopK SAE. Exits non-zero on a mismatch."""
 
 import argparse
 import sys

@@ -75,9 +75,10 @@ class Config(BaseModel):
             raise InputError(where + first["msg"].removeprefix("Value error, ")) from None
 
     @classmethod
-    def of(cls, config: Self | None, options: dict[str, Any]) -> Self:
-        """A config, keyword options, or a config with some options changed."""
-        return cls(**(config.model_dump(exclude_unset=True, by_alias=True) if config else {}) | options)
+    def of(cls, base: Self | dict[str, Any] | None, options: dict[str, Any]) -> Self:
+        """A config or some options, with further options laid over them."""
+        given = base.model_dump(exclude_unset=True, by_alias=True) if isinstance(base, Config) else base
+        return cls(**(given or {}) | options)
 
     def as_json(self, exclude: set[str] | None = None, chosen: bool = False) -> dict[str, Any]:
         """`chosen` leaves out options at their defaults, so that adding an option later changes no key."""

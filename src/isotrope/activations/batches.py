@@ -29,7 +29,7 @@ class Cursor:
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> Self:
-        return cls(**saved | {"counts": TokenCounts(**saved["counts"])})
+        return replace(cls(**saved), counts=TokenCounts(**saved["counts"]))
 
 
 class Batches:

@@ -115,7 +115,7 @@ def task_files(names: Sequence[str]) -> list[Path]:
 
 
 def load_tasks(config: EvalConfig) -> list[Task]:
-    if not (metrics := set(config.metrics) & set(PROBE_METRICS)):
+    if not (metrics := set[str](config.metrics) & set(PROBE_METRICS)):
         return []
     files = task_files(config.tasks)
     stems = [file.name.split(".")[0] for file in files]

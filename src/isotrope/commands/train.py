@@ -76,8 +76,9 @@ def train_many(variants: Iterable[TrainConfig | dict[str, Any]], /, **shared: An
     """Train several SAEs. Those with the same data, data seed, batch size and length share one pass."""
     given = shared.get("activations")
     given = None if is_paths(given) else shared.pop("activations", None)
+    # A dict holds what differs from the shared options. A config is whole, and they change it.
     configs = [
-        TrainConfig.of(each, shared) if isinstance(each, TrainConfig) else TrainConfig(**shared | each)
+        TrainConfig.of(shared, each) if isinstance(each, dict) else TrainConfig.of(each, shared)
         for each in variants
     ]
     if len({config.out.resolve() for config in configs}) < len(configs):

@@ -16,7 +16,8 @@ _FREQUENCIES = {"frac_alive": 0.0, "freq_over_1_percent": 0.01, "freq_over_10_pe
 
 def reconstruction(sae: SAE, batches: Iterable[Tensor], rng: np.random.Generator) -> dict[str, Draws]:
     """Each batch is [tokens, d] without excluded tokens. Batches are what the interval resamples."""
-    rows, centres = [], []
+    rows: list[dict[str, float]] = []
+    centres = []
     fired = torch.zeros(COUNT_GROUPS, sae.width, device=sae.device)
     for x in (batch.to(sae.device) for batch in batches if len(batch)):
         code = sae.encode(x, sparse=True)

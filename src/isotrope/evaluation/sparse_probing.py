@@ -27,7 +27,7 @@ def sparse_probing(prepared: PreparedTask, latents: Latents) -> dict[str, Draws]
     if not np.allclose(latents.training_scale, latents.norms, rtol=1e-4):
         scales["_training_scale"] = latents.training_scale
 
-    figures = {}
+    figures: dict[str, Draws] = {}
     for suffix, scale in scales.items():
         scale = np.broadcast_to(scale, differences.shape)
         best = np.argsort(-np.abs(differences * scale), axis=1, kind="stable")[:, : max(KS)]

@@ -78,9 +78,9 @@ def _metadata(trainer: dict[str, Any], buffer: dict[str, Any], folder: Path) -> 
     known = isinstance(layer, int) and site.startswith("resid_post") and buffer.get("io", "out") == "out"
     return {
         "model_name": trainer.get("lm_name"),
-        "hook_name": after_block(layer) if known else None,
+        "hook_name": after_block(str(layer)) if known else None,
         "context_size": buffer.get("ctx_len"),
-    }  # type: ignore[arg-type]
+    }
 
 
 def write(sae: SAE, folder: Path) -> None:

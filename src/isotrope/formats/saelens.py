@@ -5,6 +5,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from isotrope.activations.exclusion import Exclusion
 from isotrope.activations.source import Provenance
 from isotrope.errors import InputError
@@ -50,7 +52,12 @@ def describe(provenance: Provenance, exclusion: Exclusion) -> dict[str, Any]:
 
 
 def write(sae: SAE, folder: Path) -> None:
-    tensors = {"W_enc": sae.W_enc, "b_enc": sae.b_enc, "W_dec": sae.W_dec, "b_dec": sae.b_dec}
+    tensors: dict[str, Tensor] = {
+        "W_enc": sae.W_enc,
+        "b_enc": sae.b_enc,
+        "W_dec": sae.W_dec,
+        "b_dec": sae.b_dec,
+    }
     config = {
         "architecture": "standard" if isinstance(sae.rule, Relu) else sae.rule.name,
         "d_in": sae.d_in,
@@ -75,7 +82,7 @@ def write(sae: SAE, folder: Path) -> None:
 
 def read(folder: Path) -> SAE:
     config, tensors = read_json(folder / "cfg.json"), Tensors(read_tensors(folder / WEIGHTS), folder)
-    metadata = config.get("metadata") or {"hook_name": config.get("hook_point")} | {
+    metadata: dict[str, Any] = config.get("metadata") or {"hook_name": config.get("hook_point")} | {
         key: config[key] for key in _OLD_METADATA if key in config
     }
     check_version(metadata.get("isotrope", {}), folder)

@@ -10,7 +10,9 @@ from isotrope.sae import SAE, JumpRelu, Relu, TopK
 from isotrope.storage import read_json, read_tensors, write_json, write_tensors
 
 WEIGHTS = "sae.safetensors"
-FILES = "cfg.json", WEIGHTS
+# sparsify has no place for the model and layer, and warns of unknown keys.
+METADATA = "isotrope.json"
+FILES = "cfg.json", WEIGHTS, METADATA
 
 
 def read(folder: Path) -> SAE:
@@ -22,7 +24,7 @@ def read(folder: Path) -> SAE:
             raise refuse(folder, option)
     b_enc, k = tensors.take("encoder.bias"), config.get("k", 32)
     rule = Relu() if k == len(b_enc) else TopK(k)
-    metadata = config.get("metadata") or _from_surroundings(folder.absolute())
+    metadata = read_json(path) if (path := folder / METADATA).exists() else _from_surroundings(folder.absolute())
     return tensors.sae(
         rule,
         tensors.take("encoder.weight").t(),
@@ -52,8 +54,8 @@ def write(sae: SAE, folder: Path) -> None:
         # Keeping every latent is a ReLU.
         "k": sae.rule.k if isinstance(sae.rule, TopK) else sae.width,
         "normalize_decoder": False,
-        "metadata": sae.metadata,
     }
     write_json(folder / "cfg.json", config)
+    write_json(folder / METADATA, sae.metadata)
     encoder = {"encoder.weight": sae.W_enc.T, "encoder.bias": sae.encoder_bias(centres_input=True)}
     write_tensors(folder / WEIGHTS, encoder | {"W_dec": sae.W_dec, "b_dec": sae.b_dec})

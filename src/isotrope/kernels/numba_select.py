@@ -57,7 +57,7 @@ def _gather_at_least(row: np.ndarray, bound: int, latents: np.ndarray, keys: np.
     for start in range(0, whole, LANES):
         bits = _lanes_at_least(row, start, bound)
         while bits:
-            i = start + np.int64(trailing_zeros(bits))
+            i: Any = start + np.int64(trailing_zeros(bits))
             bits &= bits - np.uint64(1)
             latents[count], keys[count] = i, row[i]
             count += 1

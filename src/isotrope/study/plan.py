@@ -41,7 +41,7 @@ class PlannedRun:
         own = self.options.model_dump(
             exclude=set(SourceOptions.model_fields) - {"seed", "precision", *Runtime.model_fields}
         )
-        return TrainConfig(**own | {"activations": self.store.out})
+        return TrainConfig.of(own, {"activations": self.store.out})
 
 
 @dataclass(frozen=True)
@@ -134,13 +134,13 @@ def _run(
     options: dict[str, Any], store: dict[str, Any], out: Path
 ) -> tuple[str, TrainConfig, SourceOptions, CollectConfig | None]:
     # Without a store, all seeds read the text in one order, so that the model runs once for them.
-    config = TrainConfig(**({} if store else {"data_seed": 0}) | options, out=out)
+    config = TrainConfig.of({} if store else {"data_seed": 0}, options | {"out": out})
     if config.model is None or config.layer is None:
         raise InputError("each [[source]] needs a model and a layer")
     place = f"{Path(config.model).name}-{config.layer}"
     text, collected = text_options(config), None
     if store:
-        given = text.model_dump() | {"seed": 0} | store
+        given: dict[str, Any] = text.model_dump() | {"seed": 0} | store
         key = digest(CollectConfig(**given, out=out).as_json(exclude=_NOT_IN_NAME, chosen=True))
         text = collected = CollectConfig(**given, out=out / "activations" / _slug(f"{place}-{key[:6]}"))
     sparsity = "".join(

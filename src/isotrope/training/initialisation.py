@@ -50,9 +50,9 @@ def from_data(
     k = min(max(round(recipe.l0 or 64), 1), recipe.width)
     if recipe.arch == "relu":
         # Starting sparse skips the slow, dense phase. Each latent fires on the same share of tokens.
-        tokens = min(max(round(DENSER * k / recipe.width * len(x)), 2), len(x) // 2 + 1)
+        firing = min(max(round(DENSER * k / recipe.width * len(x)), 2), len(x) // 2 + 1)
         for rows, bias in zip(weights.encoder.split(4096), weights.b_enc.split(4096), strict=True):
-            bias.copy_(-(rows @ x.T).topk(tokens).values[:, -1])
+            bias.copy_(-(rows @ x.T).topk(firing).values[:, -1])
         code = kernels.positive(x, weights.encoder, weights.b_enc)
     else:
         code = kernels.top_k(x, weights.encoder, weights.b_enc, k)

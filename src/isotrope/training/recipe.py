@@ -36,7 +36,7 @@ def text_options(config: TrainConfig) -> SourceOptions:
     """How a run reads its model and text."""
     context = config.context or (PAPER_CONTEXT if config.recipe == "paper" else None)
     options = config.model_dump(include=set(SourceOptions.model_fields))
-    return SourceOptions(**options | {"seed": config.order_seed, "context": context})
+    return SourceOptions.of(options, {"seed": config.order_seed, "context": context})
 
 
 def run_tokens(options: SaeOptions, stored: int | None) -> int:
