@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint peers
+.PHONY: demo test test-gpu lint peers
 
 demo: .venv/installed
 	$(BIN)/isotrope demo
 
 test: .venv/installed
 	$(BIN)/pytest -q
+
+test-gpu: .venv/installed
+	$(BIN)/pytest -q -m gpu
 
 lint: .venv/installed
 	$(BIN)/ruff check .

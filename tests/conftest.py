@@ -1,3 +1,4 @@
+import os
 import random
 
 import pytest
@@ -8,6 +9,9 @@ from helpers import write_rows
 from hypothesis import settings
 
 import isotrope
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")

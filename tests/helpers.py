@@ -1,9 +1,11 @@
 import json
+from importlib.util import find_spec
 
+import pytest
 import torch
 
 from isotrope.config import SaeOptions
-from isotrope.kernels import PortableKernels, kernels_for
+from isotrope.kernels import kernels_for
 from isotrope.sae import SAE, JumpRelu, Relu, TopK
 from isotrope.training.recipe import make_recipe
 from isotrope.training.space import Space
@@ -11,6 +13,14 @@ from isotrope.training.trainer import Trainer
 from isotrope.whitening import Moments
 
 CPU = torch.device("cpu")
+_cuda, _mps = torch.cuda.is_available(), torch.mps.is_available()
+needs_cuda = [pytest.mark.gpu, pytest.mark.skipif(not _cuda, reason="needs CUDA")]
+needs_mps = [pytest.mark.gpu, pytest.mark.skipif(not _mps, reason="needs MPS")]
+needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="needs triton")
+# Without a GPU, Triton's kernels run in its interpreter.
+TRITON = "triton cuda" if _cuda else "triton"
+triton_marks = [needs_triton, *(needs_cuda if _cuda else [])]
+ON_GPUS = [pytest.param("portable cuda", marks=needs_cuda), pytest.param("portable mps", marks=needs_mps)]
 
 
 def activations(rows=6000, d=24, seed=0):
@@ -25,10 +35,16 @@ def activations(rows=6000, d=24, seed=0):
 
 
 def make_kernels(back_end, dtype=torch.float32):
-    if back_end in ("cuda", "mps"):
-        return kernels_for(torch.device(back_end), dtype)
-    kernels = PortableKernels(CPU, dtype) if back_end == "portable" else kernels_for(CPU, dtype)
-    kernels.dense_above = -1 if back_end == "dense" else 2
+    """A back end's name, then optionally 'dense' or a device."""
+    name, *rest = back_end.split()
+    device = torch.device(next((each for each in rest if each != "dense"), "cpu"))
+    if name == "triton":
+        from isotrope.kernels.cuda import TritonKernels
+
+        kernels = TritonKernels(device, dtype)
+    else:
+        kernels = kernels_for(device, dtype, "portable" if name == "portable" else "auto")
+    kernels.dense_above = -1 if "dense" in rest else 2
     return kernels
 
 

@@ -1,6 +1,7 @@
 """The `isotrope` command: flags made from the configs, and one Python call per subcommand."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 import isotrope
 from isotrope import config
 from isotrope.errors import InputError
+from isotrope.progress import leads, note
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ COMMANDS = {
     "study": Command("run_study", config.StudyConfig, {"metavar": "FILE", "help": "The study, in TOML."}),
     "landscape": Command("landscape", config.LandscapeConfig),
 }
+_FOR_MANY_PROCESSES = "collect", "train", "study"
 # Shown first in --help.
 _MAIN_OPTIONS = "model", "layer", "data", "activations", "out", "tasks"
 
@@ -70,16 +73,24 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(_parser().parse_args(arguments))
-    command = COMMANDS[options.pop("command")]
+    command = COMMANDS[name := options.pop("command")]
     operands = [options.pop("operand")] if command.operand else []
     try:
         # Checked before the slow imports.
         checked = command.config(**options)
-        print(result := getattr(isotrope, command.function)(*operands, checked))
+        if (
+            int(os.environ.get("WORLD_SIZE", 1)) > 1
+            and "RANK" in os.environ
+            and name not in _FOR_MANY_PROCESSES
+        ):
+            raise InputError(f"{name} runs in one process; torchrun is for {', '.join(_FOR_MANY_PROCESSES)}")
+        result = getattr(isotrope, command.function)(*operands, checked)
+        if leads():
+            print(result)
     except InputError as error:
         print("isotrope:", " ".join(str(error).split()), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        print("isotrope: interrupted; the same command continues from here", file=sys.stderr)
+        note("isotrope: interrupted; the same command continues from here")
         return 130
     return 1 if getattr(result, "failures", None) else 0

@@ -94,8 +94,14 @@ class Runtime(Config):
 
     device: str = "auto"
     """cpu, cuda, cuda:1, mps, or auto for the best one present."""
+    kernels: Literal["auto", "portable", "triton"] = "auto"
+    """auto is Numba on a CPU and portable PyTorch elsewhere. triton has not yet been run on a GPU."""
     quiet: bool = False
     """Show no progress."""
+
+    @property
+    def runtime(self) -> dict[str, Any]:
+        return self.model_dump(include=set(Runtime.model_fields))
 
 
 class ModelOptions(Runtime):

@@ -1,5 +1,6 @@
 """Which device to run on, and which number formats are fast there."""
 
+import os
 import platform
 from functools import cache
 
@@ -12,7 +13,16 @@ def pick_device(name: str = "auto") -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
     with explained(f"device '{name}' is not available", RuntimeError, AssertionError, ImportError):
+        # Under torchrun, each process takes its own GPU.
+        name = f"cuda:{os.environ['LOCAL_RANK']}" if name == "cuda" and "LOCAL_RANK" in os.environ else name
         return torch.zeros(1, device=name).device
+
+
+def use_device(name: str) -> torch.device:
+    """Also makes it the current device, on which Triton and NCCL launch."""
+    if (device := pick_device(name)).type == "cuda":
+        torch.cuda.set_device(device)
+    return device
 
 
 def fast_dtype(device: torch.device, precision: str = "auto") -> torch.dtype:

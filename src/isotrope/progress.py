@@ -1,5 +1,6 @@
 """Progress on standard error: a live bar on a terminal or in a notebook, occasional lines in a log."""
 
+import os
 import time
 from datetime import timedelta
 from typing import Self
@@ -9,6 +10,11 @@ from rich.console import Console
 from rich.table import Column
 
 SECONDS_BETWEEN_LINES = 30
+
+
+def leads() -> bool:
+    """Of several processes, only the first speaks."""
+    return os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
 
 
 class Progress:
@@ -23,7 +29,7 @@ class Progress:
             progress.BarColumn(bar_width=12),
             progress.TextColumn("{task.description}", markup=False, table_column=Column(overflow="fold")),
             console=self._console,
-            disable=quiet or not self._live,
+            disable=quiet or not leads() or not self._live,
             refresh_per_second=2,
         )
         self._task = self._bar.add_task("starting", total=total, completed=done)
@@ -58,5 +64,5 @@ class Progress:
 
 
 def note(message: str, quiet: bool = False) -> None:
-    if not quiet:
+    if not quiet and leads():
         Console(stderr=True).print(message, markup=False, highlight=False, emoji=False, soft_wrap=True)

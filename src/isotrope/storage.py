@@ -3,8 +3,9 @@
 import hashlib
 import json
 import os
+import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from isotrope.config import flag
 from isotrope.errors import InputError, explained
+from isotrope.world import world
 
 FORMAT_VERSION = 1
 _LOCK = ".lock"
@@ -24,7 +26,7 @@ _PARTIAL = ".partial"
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a path to write. It takes the place of `path` only once it is whole and on disk."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}{_PARTIAL}")
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{_PARTIAL}")
     try:
         with explained(f"cannot write {path}", OSError, SafetensorError):
             yield partial
@@ -112,7 +114,12 @@ class JobFolder:
         self.path = path
         self.record_path = path / record_name
         self.settings = json.loads(json.dumps(settings))
-        self.record = self._read_record()
+        self.world = world()
+        if any(each != self.settings for each in self.world.gather(self.settings)):
+            raise InputError(
+                "the processes were given different options or data; under torchrun they share one job"
+            )
+        self.record = self.world.by_leader(self._read_record)
 
     @property
     def finished(self) -> bool:
@@ -135,24 +142,26 @@ class JobFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
+        """Of a job's processes, the leader holds the lock and writes the record."""
+        with ExitStack() as stack:
+            self.record = self.world.by_leader(lambda: self._claim(stack))
+            yield
+
+    def _claim(self, stack: ExitStack) -> dict[str, Any]:
         with explained(f"cannot create {self.path}", OSError):
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.path / _LOCK, timeout=0)
             try:
-                lock.acquire()
+                stack.enter_context(FileLock(self.path / _LOCK, timeout=0))
             except Timeout:
                 raise InputError(f"another command is writing to {self.path}") from None
-        try:
-            self.record = self._read_record()
-            for leftover in filter(_is_partial, self.path.iterdir()):
-                leftover.unlink()
-            yield
-        finally:
-            lock.release()
+        record = self._read_record()
+        for leftover in filter(_is_partial, self.path.iterdir()):
+            leftover.unlink()
+        return record
 
     def update(self, **entries: Any) -> None:
         self.record = stamped({"settings": self.settings}) | self.record | entries
-        write_json(self.record_path, self.record)
+        self.world.by_leader(lambda: write_json(self.record_path, self.record))
 
 
 def _is_partial(path: Path) -> bool:

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import contents
+from helpers import CPU, contents
 
 import isotrope
 from isotrope import InputError
@@ -17,7 +17,7 @@ def small_shards(monkeypatch):
 def test_store_holds_the_models_activations_and_trains(tmp_path, source):
     store = isotrope.collect(**source, tokens="40k", out=tmp_path / "store")
     assert (store.size, store.record["shards"]) == (40_000, 3)
-    expected = next(ModelSource(SourceOptions(**source)).chunks(0)).rows
+    expected = next(ModelSource(SourceOptions(**source)).chunks(0, 1, CPU)).rows
     torch.testing.assert_close(store.blocks.arrays[0].read(0, len(expected)), expected, atol=1e-4, rtol=1e-3)
     result = isotrope.train(activations=store, batch_size=256, tokens="20k", out=tmp_path / "sae", quiet=True)
     assert result.scores["ce_loss_score"] is not None

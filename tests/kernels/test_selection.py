@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import make_kernels
+from helpers import ON_GPUS, TRITON, make_kernels, triton_marks
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -20,12 +20,25 @@ def problems(draw):
     return x, encoder, torch.full((width,), float(draw(st.integers(-30, 5)))), draw(st.integers(1, width))
 
 
-@pytest.mark.parametrize("back_end", ["numba", "portable"])
+@pytest.mark.parametrize("back_end", ["numba", "portable", *ON_GPUS])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @given(problems())
 def test_selection_matches_sorting(back_end, dtype, problem):
-    x, encoder, bias, k = problem
-    kernels, pre = make_kernels(back_end, dtype), (x @ encoder.T + bias).relu()
+    check_selection(make_kernels(back_end, dtype), *problem)
+
+
+@pytest.mark.parametrize(
+    "dtype", [pytest.param(each, marks=triton_marks) for each in (torch.float32, torch.bfloat16)]
+)
+@pytest.mark.parametrize(("width", "k", "bias"), [(5, 5, 0), (2500, 70, 0), (1100, 9, -28), (40, 3, -99)])
+def test_triton_selection(dtype, width, k, bias):
+    x, encoder = (torch.randint(-3, 4, (rows, 6)).float() for rows in (2, width))
+    check_selection(make_kernels(TRITON, dtype), x, encoder, torch.full((width,), float(bias)), k)
+
+
+def check_selection(kernels, x, encoder, bias, k):
+    x, encoder, bias = (each.to(kernels.device) for each in (x, encoder, bias))
+    pre = (x @ encoder.T + bias).relu()
     top = kernels.top_k(x, encoder, bias, k).to_dense()
     assert torch.equal(top.topk(k).values, pre.topk(k).values)
     assert torch.equal(top[top > 0], pre[top > 0])

@@ -4,20 +4,14 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import activations, make_trainer
+from helpers import ON_GPUS, TRITON, activations, make_trainer, needs_cuda, triton_marks
 from torch.nn.functional import normalize
 
 from isotrope.kernels import PortableKernels
 from isotrope.sae.model import fold
 from isotrope.training.trainer import STEPS_AHEAD, Trainer
 
-BACK_ENDS = [
-    "numba",
-    "portable",
-    "dense",
-    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")),
-    pytest.param("mps", marks=pytest.mark.skipif(not torch.mps.is_available(), reason="needs MPS")),
-]
+BACK_ENDS = ["numba", "portable", "numba dense", *ON_GPUS]
 
 
 class Reference:
@@ -68,6 +62,16 @@ class Reference:
         return norm
 
 
+def gradients(trainer):
+    found, weights, settle = trainer.gradients, trainer.weights, trainer.kernels.settle
+    return (
+        settle(found.encoder, weights.encoder),
+        settle(found.decoder, weights.decoder),
+        found.b_enc,
+        found.b_dec,
+    )
+
+
 def relative(a, b):
     return float((a.cpu() - b.detach()).norm() / b.detach().norm().clamp_min(1e-12))
 
@@ -77,34 +81,57 @@ def relative(a, b):
 @pytest.mark.parametrize("recipe", ["default", "paper"])
 @pytest.mark.parametrize("sparsity", [{"k": 2}, {"arch": "relu", "l1": 0.1}], ids=["topk", "relu"])
 def test_gradients_and_updates_match_autograd(back_end, whitening, recipe, sparsity):
-    x = activations()
-    options = {"whitening": whitening, "recipe": recipe, "lr": 3e-3, **sparsity}
-    trainer = make_trainer(x, back_end, change=lambda each: replace(each, dead_after=128), **options)
+    check_steps(back_end, 64, 8, whitening=whitening, recipe=recipe, **sparsity)
+
+
+@pytest.mark.parametrize(
+    ("back_end", "options"),
+    [
+        pytest.param(TRITON, {"k": 2}, marks=triton_marks),
+        pytest.param(TRITON, {"arch": "relu", "l1": 0.1, "recipe": "paper"}, marks=triton_marks),
+        pytest.param(f"{TRITON} dense", {"k": 2, "whitening": "none"}, marks=triton_marks),
+    ],
+)
+def test_triton_matches_autograd(back_end, options):
+    """Small, because the interpreter is slow."""
+    check_steps(back_end, 6, 1, width=19, **options)
+
+
+def check_steps(back_end, size, steps, **options):
+    x, topk = activations(), "k" in options
+    trainer = make_trainer(
+        x,
+        back_end,
+        change=lambda each: replace(each, dead_after=2 * size),
+        lr=3e-3,
+        batch_size=size,
+        **options,
+    )
     reference, norms, most_dead = Reference(trainer), [], 0
     # The last batches are out of scale, so that clipping bites.
-    for step, batch in enumerate([*x.split(64)[10:18], 30 * x[-64:], 30 * x[-128:-64]]):
+    for step, batch in enumerate([*x.split(size)[10 : 10 + steps], *(30 * x[-2 * size :]).split(size)]):
         z = trainer.whiten(batch.to(trainer.kernels.device))
         trainer.prepare()
         trainer.backward(z)
-        for ours, expected in zip(trainer.gradients, reference.backward(batch, step), strict=True):
+        for ours, expected in zip(gradients(trainer), reference.backward(batch, step), strict=True):
             assert relative(ours, expected) < 2e-3
         before = [each.detach().clone() for each in reference.parameters]
         trainer.step(z)
         norms.append(reference.update(step))
         for ours, expected, old in zip(trainer.weights, reference.parameters, before, strict=True):
             assert (ours.cpu() - expected).norm() <= 5e-3 * (expected - old).norm() + 1e-5
-        most_dead = max(most_dead, int(reference.dead.sum()) if "k" in sparsity else 0)
+        most_dead = max(most_dead, int(reference.dead.sum()) if topk else 0)
     assert max(norms) > 1
-    assert "k" not in sparsity or most_dead > 0
+    assert not topk or most_dead > 0
 
 
-@pytest.mark.parametrize("back_end", BACK_ENDS[:4])
+@pytest.mark.parametrize("back_end", BACK_ENDS[:-1])
 def test_bfloat16_gradients_are_close(back_end):
     x = activations()
     trainer = make_trainer(x, back_end, torch.bfloat16, arch="relu", l1=0.1)
     trainer.prepare()
     trainer.backward(trainer.whiten(x[-512:].to(trainer.kernels.device)))
-    for ours, expected in zip(trainer.gradients, Reference(trainer).backward(x[-512:], 0), strict=True):
+    for ours, expected in zip(gradients(trainer), Reference(trainer).backward(x[-512:], 0), strict=True):
         assert relative(ours, expected) < 0.1
 
 
@@ -114,7 +141,7 @@ def test_listing_latents_early_changes_no_update():
     each_step, ahead = (
         make_trainer(x, "portable", change=lambda r: replace(r, dead_after=256), k=2) for _ in range(2)
     )
-    ahead.objective.prepare(ahead.idle, STEPS_AHEAD * 64)
+    ahead.objective.prepare(ahead.idle, STEPS_AHEAD * 64, ahead.world)
     ahead._prepared_until = STEPS_AHEAD
     for batch in x.split(64)[:12]:
         each_step.step(each_step.whiten(batch))
@@ -127,7 +154,8 @@ def test_portable_topk_step_never_reads_from_the_device():
     """Meta tensors hold no data, so any read raises."""
     real = make_trainer(activations(), k=4, width=4000)
     trainer = Trainer(real.recipe, real.space, PortableKernels(torch.device("meta"), torch.bfloat16))
-    trainer.objective._revival._candidates = torch.arange(3000, device="meta")
+    trainer.objective._revival.candidates = torch.arange(3000, device="meta")
+    trainer.objective._revival.total = 3000
     trainer._prepared_until = STEPS_AHEAD
     trainer.step(trainer.whiten(torch.empty(64, 24, device="meta")))
     assert trainer.steps_done == 1
@@ -152,3 +180,23 @@ def test_folded_sae_equals_the_trained_one(whitening, recipe, sparsity):
         trainer.objective.rule.activate((trainer.whiten(x) - b_dec) @ encoder.T + b_enc) @ decoder + b_dec
     )
     assert relative(folded(x), trainer.space.whitener.dewhiten(in_training)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "options", [pytest.param(each, marks=needs_cuda) for each in ({"k": 2}, {"arch": "relu", "l0": 8})]
+)
+def test_captured_steps_match_launched_ones_and_never_wait(options):
+    x = activations()
+    captured, launched = (
+        make_trainer(x, TRITON, change=lambda r: replace(r, dead_after=256), **options) for _ in range(2)
+    )
+    launched._replay = None
+    for step, batch in enumerate(x.cuda().split(64)[:20]):
+        captured.step(captured.whiten(batch))
+        torch.cuda.set_sync_debug_mode("error" if step else "default")
+        try:
+            launched.step(launched.whiten(batch))
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert captured._replay._captured
+    assert relative(captured.weights.decoder, launched.weights.decoder.cpu()) < 1e-3

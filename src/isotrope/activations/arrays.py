@@ -1,8 +1,10 @@
 """[n, d] arrays in memory or on disk, read in random blocks."""
 
 import itertools
+import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from isotrope.activations.prefetch import depth_for, prefetched
 from isotrope.errors import InputError, explained
 from isotrope.storage import open_tensors, read_notes
 
@@ -19,11 +22,16 @@ BLOCKS_PER_CHUNK = 32
 
 @dataclass(frozen=True)
 class Array:
-    """Files are mapped anew for each read, so that their pages never pile up in the process."""
+    """Files are not kept mapped, so that their pages never pile up in the process."""
 
     name: str
     shape: tuple[int, ...]
-    read: Callable[[int, int], Tensor]  # rows from start to stop, as float32
+    stored: Callable[[int, int], Tensor]  # rows from start to stop, in their own number format
+    scale: float = 1.0
+
+    def read(self, start: int, stop: int) -> Tensor:
+        rows = self.stored(start, stop).float()
+        return rows if self.scale == 1 else rows * self.scale
 
     def __post_init__(self) -> None:
         if len(self.shape) != 2 or not self.shape[1]:
@@ -62,18 +70,31 @@ def on_disk(path: Path) -> Array:
 def _safetensors(path: Path) -> Array:
     with open_tensors(path) as file:
         shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
-    if len(shapes) != 1 and "activations" not in shapes:
-        raise InputError(
-            f"{path} should hold one tensor, or one called 'activations'; it has: {', '.join(shapes)}"
+        if len(shapes) != 1 and "activations" not in shapes:
+            raise InputError(
+                f"{path} should hold one tensor, or one called 'activations'; it has: {', '.join(shapes)}"
+            )
+        key = "activations" if "activations" in shapes else next(iter(shapes))
+        dtype = (
+            file.get_tensor(key).dtype
+            if 0 in shapes[key] or not shapes[key]
+            else file.get_slice(key)[:1].dtype
         )
-    key = "activations" if "activations" in shapes else next(iter(shapes))
-    scale = read_notes(path).get("scale", 1.0)
+    as_rows(torch.empty(0, dtype=dtype), str(path))
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        offset = 8 + length + json.loads(file.read(length))[key]["data_offsets"][0]
 
-    def read(start: int, stop: int) -> Tensor:
-        with open_tensors(path) as file:
-            return as_rows(file.get_slice(key)[start:stop], str(path)) * scale
+    def stored(start: int, stop: int) -> Tensor:
+        """A plain read is several times faster than opening the file through safetensors."""
+        rows = torch.empty(stop - start, shapes[key][1], dtype=dtype)
+        with explained(f"cannot read {path}", OSError), path.open("rb") as file:
+            file.seek(offset + start * shapes[key][1] * dtype.itemsize)
+            if file.readinto(rows.view(torch.uint8).numpy()) != rows.nbytes:
+                raise InputError(f"{path} has been cut short")
+        return rows
 
-    return Array(str(path), shapes[key], read)
+    return Array(str(path), shapes[key], stored, read_notes(path).get("scale", 1.0))
 
 
 class Blocks:
@@ -94,18 +115,29 @@ class Blocks:
     def __len__(self) -> int:
         return int(self._firsts[-1])
 
-    def read(self, blocks: np.ndarray) -> Tensor:
-        parts = []
+    def read(self, blocks: np.ndarray, device: torch.device) -> Tensor:
+        """Rows travel as they are stored, and become float32 on the device."""
+        parts, scales = [], []
         for block, i in zip(blocks, np.searchsorted(self._firsts, blocks, side="right") - 1, strict=True):
-            start = int(block - self._firsts[i]) * self.block_rows
-            parts.append(self.arrays[i].read(start, min(start + self.block_rows, self.arrays[i].shape[0])))
-        return torch.cat(parts)
+            array, start = self.arrays[i], int(block - self._firsts[i]) * self.block_rows
+            parts.append(array.stored(start, min(start + self.block_rows, array.shape[0])))
+            scales.append(array.scale)
+        scale = torch.from_numpy(np.repeat(np.float32(scales), list(map(len, parts))))
+        return torch.cat(parts).to(device).float().mul_(scale.to(device)[:, None])
 
-    def shuffled(self, blocks: np.ndarray, seed: int, start: int) -> Iterator[tuple[Tensor, int]]:
-        """Chunks of the given blocks with their epoch, from the `start`th chunk on."""
-        first_epoch, skip = divmod(start, -(-len(blocks) // BLOCKS_PER_CHUNK))
-        for epoch in itertools.count(first_epoch):
-            order = np.random.default_rng([seed, epoch]).permutation(blocks)
-            for first in range(skip * BLOCKS_PER_CHUNK, len(order), BLOCKS_PER_CHUNK):
-                yield self.read(order[first : first + BLOCKS_PER_CHUNK]), epoch
-            skip = 0
+    def shuffled(
+        self, blocks: np.ndarray, seed: int, start: int, stride: int, device: torch.device
+    ) -> Iterator[tuple[Tensor, int]]:
+        """Every `stride`th chunk of the given blocks from the `start`th on, with its epoch."""
+        order = lru_cache(1)(lambda epoch: np.random.default_rng([seed, epoch]).permutation(blocks))
+        places = (divmod(i, -(-len(blocks) // BLOCKS_PER_CHUNK)) for i in itertools.count(start, stride))
+        chunks = (
+            (self.read(order(epoch)[i * BLOCKS_PER_CHUNK :][:BLOCKS_PER_CHUNK], device), epoch)
+            for epoch, i in places
+        )
+        # About as much as the shuffle window holds, so that refilling it is a copy on the device.
+        return prefetched(
+            chunks,
+            depth_for(device, 2**29 // (4 * self.d * BLOCK_ROWS * BLOCKS_PER_CHUNK * stride) + 2),
+            device,
+        )

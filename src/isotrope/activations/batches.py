@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from isotrope.activations.exclusion import TokenCounts
-from isotrope.activations.source import Chunk, Source
+from isotrope.activations.source import Chunk, Source, shared_chunks
 
 WINDOW_BYTES = 2**29
 WINDOW_ROWS = 2**18
@@ -79,7 +79,10 @@ class Batches:
 
     def _fill(self, start: Cursor) -> None:
         if self._chunks is None or start != self.end:
-            self._chunks, self._begun = self.source.chunks(start.chunk), None
+            self._chunks, self._begun = (
+                shared_chunks(self.source.chunks, start.chunk, self._window.device),
+                None,
+            )
         wanted = min(self.window_rows, (self.steps - start.step) * self.batch_size)
         at, self._filled, self.start = start, 0, None
         while self._filled < wanted:

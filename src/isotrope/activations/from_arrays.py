@@ -50,7 +50,7 @@ class ArraySource(_OwnRows):
         order = np.random.default_rng(0).permutation(len(self.blocks))
         held_out = min(-(-held_out_tokens // self.blocks.block_rows), max(len(order) // 10, 1))
         self._training = order[held_out:]
-        rows = self.blocks.read(order[:held_out])
+        rows = self.blocks.read(order[:held_out], torch.device("cpu"))
         super().__init__(rows.nan_to_num(0, 0, 0), max_norm_ratio)
         self.size: int | None = sum(map(self._scan, arrays), TokenCounts()).kept - len(self._held_out)
 
@@ -66,8 +66,10 @@ class ArraySource(_OwnRows):
                 raise InputError(f"{error} (row {row:,} of {array.name})") from None
         return counts
 
-    def chunks(self, start: int) -> Iterator[Chunk]:
-        return itertools.starmap(self._chunk, self.blocks.shuffled(self._training, self.seed, start))
+    def chunks(self, start: int, stride: int, device: torch.device) -> Iterator[Chunk]:
+        return itertools.starmap(
+            self._chunk, self.blocks.shuffled(self._training, self.seed, start, stride, device)
+        )
 
 
 class IterableSource(_OwnRows):
@@ -121,12 +123,12 @@ class IterableSource(_OwnRows):
             if not total:
                 return
 
-    def chunks(self, start: int) -> Iterator[Chunk]:
+    def chunks(self, start: int, stride: int, device: torch.device) -> Iterator[Chunk]:
         if start < self._position:
             raise InputError("an iterable cannot be rewound this far; lower whitener_tokens, or pass arrays")
         for number, chunk in self._numbered:
             self._position = number + 1
-            if number >= start:
+            if number >= start and (number - start) % stride == 0:
                 yield chunk
 
 

@@ -9,14 +9,17 @@ import torch
 from torch import Tensor
 
 from isotrope.activations.calibration import calibrate
+from isotrope.activations.mixed_precision import PRECISIONS
 from isotrope.activations.models import model_identity
+from isotrope.activations.prefetch import depth_for, prefetched
 from isotrope.activations.source import Chunk, Provenance
 from isotrope.activations.tap import Tap
 from isotrope.config import ModelOptions, SourceOptions
-from isotrope.devices import pick_device
+from isotrope.devices import use_device
 from isotrope.errors import InputError
 from isotrope.text.contexts import Contexts
 from isotrope.text.documents import Documents
+from isotrope.world import world
 
 DEFAULT_CONTEXT = 128
 # The same on every device, so that a job can resume on another.
@@ -34,7 +37,7 @@ def open_model_and_text(options: SourceOptions) -> tuple[Tap, Contexts]:
     if options.model is None or options.layer is None:
         raise InputError("give --model and --layer")
     documents = Documents(options.data, options.text_column, options.split)
-    tap = Tap(options.model, options.layer, pick_device(options.device), options.revision)
+    tap = Tap(options.model, options.layer, use_device(options.device), options.revision)
     length = options.context or min(DEFAULT_CONTEXT, tap.longest)
     tap.check_context(length)
     return tap, Contexts(documents, tap.vocabulary, length, options.held_out_tokens, options.seed)
@@ -50,9 +53,12 @@ class ModelSource:
         self._held_out_contexts = np.random.default_rng(options.seed).permutation(
             self.contexts.held_out(length)
         )
-        self.calibration = calibrate(
-            self.tap, self.held_out_contexts(), options.max_norm_ratio, reduce=options.precision == "auto"
-        )
+        sample, reduce = self.held_out_contexts(), options.precision == "auto"
+        # All measure, since all have to load the model anyway, and the leader's result holds.
+        self.calibration = world().each(lambda: calibrate(self.tap, sample, options.max_norm_ratio, reduce))[
+            0
+        ]
+        self.tap.use(PRECISIONS[self.calibration.precision])
         self.exclusion = self.calibration.exclusion
         self.d = self.tap.read(self.held_out_contexts()[:1, :2]).shape[-1]
         self.provenance = Provenance(
@@ -68,9 +74,11 @@ class ModelSource:
         )
         self._rows_per_chunk = max(CHUNK_TOKENS // length, 1)
 
-    def chunks(self, start: int, epochs: int | None = None) -> Iterator[Chunk]:
-        for tokens, epoch in itertools.islice(self._token_chunks(epochs), start, None):
-            yield self._chunk(tokens, epoch)
+    def chunks(
+        self, start: int, stride: int, device: torch.device, epochs: int | None = None
+    ) -> Iterator[Chunk]:
+        own = itertools.islice(self._token_chunks(epochs), start, None, stride)
+        return itertools.starmap(self._chunk, prefetched(own, depth_for(device, 32), device))
 
     def _token_chunks(self, epochs: int | None) -> Iterator[tuple[Tensor, int]]:
         for epoch in itertools.islice(itertools.count(), epochs):

@@ -21,18 +21,16 @@ class Precision:
 
 
 FLOAT32 = Precision("float32", torch.float32, torch.float32)
+BFLOAT16 = Precision("bfloat16", torch.bfloat16, torch.bfloat16)
+FLOAT16 = Precision("float16", torch.float16, torch.float16)
+PARTLY_BFLOAT16 = Precision("bfloat16 outside attention", torch.float32, torch.bfloat16)
+PRECISIONS = {each.name: each for each in (FLOAT32, BFLOAT16, FLOAT16, PARTLY_BFLOAT16)}
 
 
 def reduced_precisions(device: torch.device) -> list[Precision]:
     """Those that beat float32 on this device, fastest first."""
-    ladder = []
-    if fast_dtype(device) == torch.bfloat16:
-        ladder.append(Precision("bfloat16", torch.bfloat16, torch.bfloat16))
-    if device.type != "cpu":
-        ladder.append(Precision("float16", torch.float16, torch.float16))
-    if fast_dtype(device) == torch.bfloat16:
-        ladder.append(Precision("bfloat16 outside attention", torch.float32, torch.bfloat16))
-    return ladder
+    fast = {torch.bfloat16: fast_dtype(device) == torch.bfloat16, torch.float16: device.type != "cpu"}
+    return [each for each in (BFLOAT16, FLOAT16, PARTLY_BFLOAT16) if fast[each.other]]
 
 
 class Product(nn.Module):

@@ -1,12 +1,15 @@
 """What training needs from any supply of activations."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from isotrope.activations.exclusion import Exclusion, TokenCounts
+from isotrope.world import world
 
 
 @dataclass(frozen=True)
@@ -35,11 +38,38 @@ class Source(Protocol):
     exclusion: Exclusion
     size: int | None  # training rows in one pass, if known
 
-    def chunks(self, start: int) -> Iterator[Chunk]:
-        """From the `start`th chunk on, epoch after epoch. The same start gives the same chunks."""
+    def chunks(self, start: int, stride: int, device: torch.device) -> Iterator[Chunk]:
+        """Every `stride`th chunk from the `start`th on, epoch after epoch. A chunk is the same each time."""
 
     def held_out(self) -> Tensor:
         """[n, d] rows that no chunk holds."""
 
     def held_out_contexts(self) -> Tensor | None:
         """The token ids behind them, if they came from a model."""
+
+
+def shared_chunks(
+    read: Callable[[int, int, torch.device], Iterator[Chunk]], start: int, device: torch.device
+) -> Iterator[Chunk]:
+    """Processes take turns at making chunks, and all receive all of them.
+
+    So the stream is the same for any number of processes, and none can run out before another.
+    """
+    ranks = world()
+    own = read(start + ranks.rank, ranks.size, device)
+    made: list[Chunk] = []
+
+    def make() -> tuple[torch.Size, TokenCounts, int] | None:
+        made[:] = itertools.islice(own, 1)
+        return (made[0].rows.shape, made[0].counts, made[0].epoch) if made else None
+
+    while True:
+        for rank, head in enumerate(ranks.each(make)):
+            if head is None:
+                return
+            rows = (
+                made[0].rows.to(device).contiguous()
+                if rank == ranks.rank
+                else torch.empty(head[0], device=device)
+            )
+            yield Chunk(ranks.broadcast(rows, rank), *head[1:])

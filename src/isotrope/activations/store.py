@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from isotrope.activations.arrays import Blocks, on_disk
@@ -55,8 +56,10 @@ class Store:
         )
         return f"{self.folder} holds {self.counts}.\nProducts ran in {origin.precision}{error}."
 
-    def chunks(self, start: int) -> Iterator[Chunk]:
-        for rows, epoch in self.blocks.shuffled(np.arange(len(self.blocks)), self.seed, start):
+    def chunks(self, start: int, stride: int, device: torch.device) -> Iterator[Chunk]:
+        for rows, epoch in self.blocks.shuffled(
+            np.arange(len(self.blocks)), self.seed, start, stride, device
+        ):
             yield Chunk(rows, TokenCounts(kept=len(rows)), epoch)
 
     def held_out(self) -> Tensor:

@@ -1,13 +1,14 @@
 """`isotrope collect`: run a model over text and store one layer's activations."""
 
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from isotrope.activations.exclusion import TokenCounts
 from isotrope.activations.from_model import ModelSource, text_identity
-from isotrope.activations.source import Chunk
+from isotrope.activations.source import Chunk, shared_chunks
 from isotrope.activations.store import HELD_OUT, RECORD, Store, shard_path, write_shard
 from isotrope.config import CollectConfig, Runtime
 from isotrope.progress import Progress, note
@@ -26,13 +27,14 @@ def collect(config: CollectConfig | None = None, /, **options: Any) -> Store:
         source = ModelSource(config)
         halves = source.calibration.halves_suffice
         missing = config.tokens - folder.record.get("counts", {}).get("kept", 0)
-        check_disk(config.out, missing * source.d * (2 if halves else 4))
+        folder.world.by_leader(lambda: check_disk(config.out, missing * source.d * (2 if halves else 4)))
         with folder.claimed():
             if not folder.record:
                 description = {"provenance": asdict(source.provenance), "exclusion": asdict(source.exclusion)}
                 folder.update(config=config.as_json(), **description, shards=0, chunks=0, counts={})
             _write_shards(folder, source, config)
-            write_shard(config.out / HELD_OUT, source.held_out(), halves, tokens=source.held_out_contexts())
+            path, tokens = config.out / HELD_OUT, source.held_out_contexts()
+            folder.world.by_leader(lambda: write_shard(path, source.held_out(), halves, tokens=tokens))
             folder.update(finished=True)
     store = Store(config.out)
     if store.counts.kept < config.tokens:
@@ -42,7 +44,7 @@ def collect(config: CollectConfig | None = None, /, **options: Any) -> Store:
 
 def _write_shards(folder: JobFolder, source: ModelSource, config: CollectConfig) -> None:
     counts = TokenCounts(**folder.record["counts"])
-    chunks = source.chunks(folder.record["chunks"], epochs=1)
+    chunks = shared_chunks(partial(source.chunks, epochs=1), folder.record["chunks"], source.tap.device)
     with Progress("collect", config.tokens, config.quiet, counts.kept) as progress:
         while counts.kept < config.tokens:
             shard: list[Chunk] = []
@@ -56,7 +58,8 @@ def _write_shards(folder: JobFolder, source: ModelSource, config: CollectConfig)
             if not shard:
                 return
             number, rows = folder.record["shards"], torch.cat([each.rows for each in shard])
-            write_shard(shard_path(folder.path, number), rows, source.calibration.halves_suffice)
+            halves = source.calibration.halves_suffice
+            folder.world.by_leader(partial(write_shard, shard_path(folder.path, number), rows, halves))
             folder.update(
                 shards=number + 1, chunks=folder.record["chunks"] + len(shard), counts=asdict(counts)
             )

@@ -17,9 +17,9 @@ TRAINING = {"width": 4096, "k": 32, "batch_size": 1024, "tokens": 1_000_000}
 
 
 def demo(config: DemoConfig | None = None, /, **options: Any) -> Evaluation:
-    """Collect, train and evaluate on the bundled text. The options are `out`, `device` and `quiet`."""
+    """Collect, train and evaluate on the bundled text. The options are those of `DemoConfig`."""
     config = DemoConfig.of(config, options)
-    out, runtime = config.out, {"device": config.device, "quiet": config.quiet}
+    out, runtime = config.out, config.runtime
     folder = JobFolder(out, "demo.json", {"model": MODEL, **TRAINING})
     with folder.claimed():
         folder.update()

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from isotrope.activations.tap import Tap
 from isotrope.config import EvalConfig
-from isotrope.devices import pick_device
+from isotrope.devices import use_device
 from isotrope.errors import InputError, explained
 from isotrope.evaluation.bench import Bench
 from isotrope.evaluation.held_out import in_groups
@@ -56,7 +57,7 @@ class Evaluator:
     ) -> None:
         """`contexts` and `tasks` stand in for the text and the tasks that the config names."""
         self.config, self._contexts, self._tasks = config, contexts, tasks
-        self._device = pick_device(config.device)
+        self._device = use_device(config.device)
         self._bench: Bench | None = None
         if "core" in config.metrics and contexts is None:
             # A missing file should show before any long work.
@@ -83,9 +84,12 @@ class Evaluator:
 
     def _load(self, given: Given) -> SAE:
         if not isinstance(given, SAE):
-            return load(given, self._device)
-        # The caller's SAE stays where it is.
-        return given if given.device == self._device else copy.deepcopy(given).to(self._device)
+            sae = load(given, self._device)
+        else:
+            # The caller's SAE stays as it is.
+            sae = copy.deepcopy(given).to(self._device, torch.float32)
+        sae.kernels = self.config.kernels
+        return sae
 
     def _bench_for(self, subject: Subject) -> Bench:
         old = self._bench

@@ -3,8 +3,11 @@
 import gc
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from isotrope.activations.batches import WINDOW_BYTES, Batches
 from isotrope.activations.exclusion import TokenCounts
@@ -13,7 +16,7 @@ from isotrope.activations.source import Source
 from isotrope.activations.store import Store
 from isotrope.commands.supply import Supply, is_paths
 from isotrope.config import Runtime, SaeOptions, TrainConfig
-from isotrope.devices import fast_dtype, pick_device
+from isotrope.devices import fast_dtype, use_device
 from isotrope.errors import InputError
 from isotrope.evaluation.held_out import held_out_scores
 from isotrope.formats import load
@@ -26,6 +29,7 @@ from isotrope.training.loop import train_together
 from isotrope.training.recipe import make_recipe
 from isotrope.training.run import RECORD, Diverged, Run
 from isotrope.training.trainer import memory_needed
+from isotrope.world import world
 
 # The rest is left for the model and the shuffle buffer.
 MEMORY_SHARE = 0.6
@@ -107,31 +111,34 @@ def train_many(variants: Iterable[TrainConfig | dict[str, Any]], /, **shared: An
 
 
 def _train_group(source: Source, jobs: Sequence[tuple[TrainConfig, JobFolder]]) -> list[Diverged]:
-    config = jobs[0][0]
-    device = pick_device(config.device)
+    config, ranks = jobs[0][0], world()
+    device = use_device(config.device)
+    kernels = kernels_for(device, fast_dtype(device, config.precision), config.kernels)
     runs = [Run(each, folder, make_recipe(each, source.d, source.size), source) for each, folder in jobs]
     untrained = [run for run in runs if not run.folder.record.get("trained")]
-    passes = list(_as_memory_allows(untrained, source.d, MEMORY_SHARE * memory_of(device)))
+    budget = MEMORY_SHARE * ranks.size * min(ranks.gather(memory_of(device)))
+    passes = list(_as_memory_allows(untrained, source.d, budget))
     for together in passes:
-        needed = sum(memory_needed(source.d, run.recipe.width) for run in together)
-        check_memory(device, needed + WINDOW_BYTES)
-        # A checkpoint is two thirds of that, and for a moment there are two of one run's.
-        check_disk(config.out, 2 / 3 * needed * (1 + 1 / len(together)))
+        ranks.each(partial(_check_room, together, source.d, device, ranks.size))
 
     failures = []
     for together in passes:
         # An iterable cannot go back, so the whitener's sample has to fit in the first window.
         least = max(run.recipe.whitener_tokens for run in runs) if isinstance(source, IterableSource) else 1
-        batches = Batches(source, config.batch_size, runs[0].recipe.steps, config.order_seed, device, least)
-        kernels = kernels_for(device, fast_dtype(device, config.precision))
-        failures += train_together(together, batches, kernels)
-        del batches, kernels
+        steps, seed = runs[0].recipe.steps, config.order_seed
+        failures += train_together(
+            together, Batches(source, config.batch_size, steps, seed, device, least), kernels
+        )
         gc.collect()
+    del kernels
 
     if trained := [run for run in runs if run.folder.record.get("trained")]:
         note("Scoring on held-out activations.", config.quiet)
+        # An SAE that was split because no one GPU could train it may not fit on one either.
+        fits = 8 * source.d * max(run.recipe.width for run in trained) < MEMORY_SHARE * memory_of(device)
+        folders, place = [run.config.out for run in trained], device if fits else torch.device("cpu")
         for run, scores in zip(
-            trained, held_out_scores([run.config.out for run in trained], source, device), strict=True
+            trained, ranks.by_leader(lambda: list(held_out_scores(folders, source, place))), strict=True
         ):
             tokens = run.folder.record["tokens"]
             if isinstance(source, Store):
@@ -139,6 +146,14 @@ def _train_group(source: Source, jobs: Sequence[tuple[TrainConfig, JobFolder]]) 
             with run.folder.claimed():
                 run.folder.update(scores=scores, tokens=tokens, finished=True)
     return failures
+
+
+def _check_room(runs: Sequence[Run], d: int, device: torch.device, processes: int) -> None:
+    needed = sum(memory_needed(d, run.recipe.width) for run in runs)
+    check_memory(device, needed / processes + WINDOW_BYTES)
+    # A checkpoint is two thirds of that, and for a moment there are two of one run's.
+    saved = sum(part.stat().st_size for run in runs for part in run.checkpoint_folder.glob("*.safetensors"))
+    check_disk(runs[0].config.out, 2 / 3 * needed * (1 + 1 / len(runs)) - saved)
 
 
 def _as_memory_allows(runs: Sequence[Run], d: int, budget: float) -> Iterator[list[Run]]:

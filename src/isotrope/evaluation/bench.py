@@ -11,7 +11,7 @@ from torch import Tensor
 
 from isotrope.activations.calibration import calibrate
 from isotrope.activations.exclusion import Exclusion, TokenCounts
-from isotrope.activations.mixed_precision import FLOAT32, reduced_precisions
+from isotrope.activations.mixed_precision import FLOAT32, PRECISIONS, reduced_precisions
 from isotrope.activations.models import model_identity
 from isotrope.activations.sites import find_site
 from isotrope.activations.tap import Tap
@@ -39,17 +39,17 @@ class Bench:
         """`contexts` replaces the text of `config.data`."""
         self.tap, self.subject, self.config, self._given = tap, subject, config, contexts
         tap.check_context(config.context)
-        self._ladder = [*reduced_precisions(tap.device), FLOAT32] if config.precision == "auto" else [FLOAT32]
+        ladder = [*reduced_precisions(tap.device), FLOAT32] if config.precision == "auto" else [FLOAT32]
         key = [model_identity(tap.files.name), tap.files.revision, tap.site.module, tap.device.type]
         folder = (config.cache or default_folder()) / digest(
-            stamped({"of": key, "in": [p.name for p in self._ladder]})
+            stamped({"of": key, "in": [p.name for p in ladder]})
         )
         if not (path := folder / "calibration.json").exists():
             with explained(f"cannot create {folder}", OSError):
                 folder.mkdir(parents=True, exist_ok=True)
             write_json(path, self._calibrate())
         self._calibration = measured = read_json(path)
-        tap.use(next(each for each in self._ladder if each.name == measured["precision"]))
+        tap.use(PRECISIONS[measured["precision"]])
         self.d: int = measured["d"]
         limit = subject.max_norm
         if subject.max_norm_ratio is not None and np.isfinite(subject.max_norm_ratio):

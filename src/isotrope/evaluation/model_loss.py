@@ -26,7 +26,9 @@ def model_loss(
         tokens, x = tokens.to(tap.device), x.to(tap.device)
         kept, _ = exclusion.apply(x, tokens)
         # Excluded tokens pass through, since the SAE never saw their like.
-        spliced = [x.index_put((kept,), sae.decode(sae.encode(x[kept], sparse=True))) for sae in saes]
+        spliced = [
+            x.index_put((kept,), sae.decode(sae.encode(x[kept], sparse=True)).to(x.device)) for sae in saes
+        ]
         size = max(LOGIT_ELEMENTS.get(tap.device.type, 2**28) // (tokens.shape[1] * tap.vocabulary.size), 1)
         for part in (slice(start, start + size) for start in range(0, len(x), size)):
             rows.append(

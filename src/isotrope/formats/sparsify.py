@@ -24,7 +24,9 @@ def read(folder: Path) -> SAE:
             raise refuse(folder, option)
     b_enc, k = tensors.take("encoder.bias"), config.get("k", 32)
     rule = Relu() if k == len(b_enc) else TopK(k)
-    metadata = read_json(path) if (path := folder / METADATA).exists() else _from_surroundings(folder.absolute())
+    metadata = (
+        read_json(path) if (path := folder / METADATA).exists() else _from_surroundings(folder.absolute())
+    )
     return tensors.sae(
         rule,
         tensors.take("encoder.weight").t(),

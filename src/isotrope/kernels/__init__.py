@@ -1,19 +1,32 @@
 """The few operations that SAEs spend their time in. Back ends know no architecture."""
 
+from importlib.util import find_spec
+
 import torch
 
+from isotrope.errors import InputError
 from isotrope.kernels.code import SparseCode
 from isotrope.kernels.dense import DenseKernels
-from isotrope.kernels.portable import AdamStep, PortableKernels, Usage
+from isotrope.kernels.gradient import RowGradient
+from isotrope.kernels.portable import PortableKernels, Usage
 
-__all__ = ["AdamStep", "DenseKernels", "PortableKernels", "SparseCode", "Usage", "kernels_for"]
+__all__ = ["DenseKernels", "PortableKernels", "RowGradient", "SparseCode", "Usage", "kernels_for"]
 
 
-def kernels_for(device: torch.device, dtype: torch.dtype) -> PortableKernels:
-    """The fastest back end of a device, with the encoder's product in `dtype`."""
-    if device.type != "cpu":
+def kernels_for(device: torch.device, dtype: torch.dtype, name: str = "auto") -> PortableKernels:
+    """A back end for the device, with the factors of products in `dtype`.
+
+    Numba and Triton are slow to import, so each is imported only where it is used.
+    """
+    if name == "triton":
+        if device.type != "cuda" or not find_spec("triton"):
+            raise InputError("--kernels triton needs a CUDA device and the triton package")
+        from isotrope.kernels.cuda import TritonKernels
+
+        return TritonKernels(device, dtype)
+    # Triton is not CUDA's default, because its kernels have not yet run on a GPU.
+    if name == "portable" or device.type != "cpu":
         return PortableKernels(device, dtype)
-    # Numba is slow to import, and other devices never need it.
     from isotrope.kernels.cpu import CpuKernels
 
     return CpuKernels(device, dtype)

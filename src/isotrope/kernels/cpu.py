@@ -7,7 +7,8 @@ from torch import Tensor
 
 from isotrope.kernels import numba_rows, numba_select
 from isotrope.kernels.code import SparseCode
-from isotrope.kernels.portable import AdamStep, PortableKernels, Usage
+from isotrope.kernels.gradient import RowGradient
+from isotrope.kernels.portable import PortableKernels, Usage, float_keys
 
 
 def _arrays(*tensors: Tensor) -> list[np.ndarray]:
@@ -19,7 +20,7 @@ def _arrays(*tensors: Tensor) -> list[np.ndarray]:
 
 
 def _keys(floats: Tensor) -> np.ndarray:
-    return floats.view(torch.int16 if floats.dtype == torch.bfloat16 else torch.int32).numpy()
+    return float_keys(floats).numpy()
 
 
 class CpuKernels(PortableKernels):
@@ -70,8 +71,8 @@ class CpuKernels(PortableKernels):
         d_pre: Tensor,
         x: Tensor,
         d_output: Tensor,
-        d_encoder: Tensor,
-        d_decoder: Tensor,
+        d_encoder: RowGradient,
+        d_decoder: RowGradient,
     ) -> Usage:
         starts, tokens, values, d_values = numba_rows.by_latent(
             *_arrays(code.offsets, code.latents, code.values, d_pre), code.width
@@ -79,24 +80,16 @@ class CpuKernels(PortableKernels):
         mass, d_bias = torch.empty(code.width), torch.empty(code.width)
         for factors, rows, out, sums in (values, d_output, d_decoder, mass), (d_values, x, d_encoder, d_bias):
             numba_rows.transposed_product(
-                starts, tokens, factors, *_arrays(self.rounded("rows", rows), out, sums)
+                starts, tokens, factors, *_arrays(self.rounded("rows", rows), out.values, sums)
             )
         return Usage(torch.from_numpy(np.diff(starts)).float(), mass, d_bias)
 
-    def project(self, gradient: Tensor, unit_rows: Tensor) -> None:
+    def _project(self, gradient: Tensor, unit_rows: Tensor) -> None:
         numba_rows.project(gradient.numpy(), unit_rows.numpy())
 
     def adam(
-        self, rows: Tensor, gradient: Tensor, mean: Tensor, square: Tensor, step: AdamStep, unit_rows: bool
+        self, rows: Tensor, gradient: RowGradient, mean: Tensor, square: Tensor, numbers: Tensor
     ) -> None:
-        numbers = (
-            step.rate,
-            1 - step.beta1,
-            1 - step.beta2,
-            step.root_correction,
-            step.epsilon,
-            step.clip.item(),
-        )
         numba_rows.adam(
-            *_arrays(rows, gradient, mean, square), tuple(np.array(numbers, np.float32)), unit_rows
+            *_arrays(rows, gradient.values, mean, square), tuple(numbers.numpy()), gradient.tangent
         )

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from isotrope.kernels.gradient import RowGradient
 from isotrope.kernels.portable import PortableKernels, Usage
 from isotrope.kernels.product import linear
 
@@ -26,7 +27,7 @@ class DenseKernels:
             return torch.mm(a, b.T, out=out)
         return out.copy_(torch.mm(a, b.T, out=self.sparse.scratch("product", *out.shape)))
 
-    def positive(self, x: Tensor, encoder: Tensor, bias: Tensor) -> Tensor:
+    def positive(self, x: Tensor, encoder: Tensor, bias: Tensor, trimmed: bool = True) -> Tensor:
         code = self.sparse.scratch("code", len(x), len(encoder))
         start = 0
         for pre in self.sparse.pre_activations(x, encoder, bias):
@@ -34,12 +35,13 @@ class DenseKernels:
             start += len(pre)
         return code
 
-    def top_k(self, x: Tensor, encoder: Tensor, bias: Tensor, k: int) -> Tensor:
-        if k >= len(encoder):
-            return self.positive(x, encoder, bias)
-        top = self.sparse.top_k(x, encoder, bias, k)
-        code = self.sparse.scratch("code", len(x), len(encoder)).zero_()
-        return code.scatter_add_(1, top.latents.view(-1, k).long(), top.values.view(-1, k).to(self.dtype))
+    def spread(self, latents: Tensor, values: Tensor, width: int) -> Tensor:
+        """From [tokens, k] tensors."""
+        code = self.sparse.scratch("code", len(values), width).zero_()
+        return code.scatter_add_(1, latents.long(), values.to(self.dtype))
+
+    def decode(self, code: Tensor, decoder: Tensor) -> Tensor:
+        return self._product(code, decoder.T, decoder.new_empty(len(code), decoder.shape[1]))
 
     def reconstruct(
         self, code: Tensor, decoder: Tensor, target: Tensor, weights: Tensor, cost: Tensor
@@ -51,9 +53,15 @@ class DenseKernels:
         return error, torch.ops.aten.threshold_backward(d_pre, code, 0, grad_input=d_pre)
 
     def gradients(
-        self, code: Tensor, d_pre: Tensor, x: Tensor, d_output: Tensor, d_encoder: Tensor, d_decoder: Tensor
+        self,
+        code: Tensor,
+        d_pre: Tensor,
+        x: Tensor,
+        d_output: Tensor,
+        d_encoder: RowGradient,
+        d_decoder: RowGradient,
     ) -> Usage:
-        self._product(d_pre.T, x.T, d_encoder)
-        self._product(code.T, d_output.T, d_decoder)
+        self._product(d_pre.T, x.T, d_encoder.values)
+        self._product(code.T, d_output.T, d_decoder.values)
         d_bias, mass = d_pre.sum(0).float(), code.sum(0).float()
         return Usage(torch.sign(code, out=d_pre).sum(0).float(), mass, d_bias)

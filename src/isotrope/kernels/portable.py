@@ -1,13 +1,13 @@
 """The sparse operations in plain PyTorch, for any device. Other back ends override these methods."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from isotrope.kernels.code import SparseCode
+from isotrope.kernels.gradient import RowGradient
 from isotrope.kernels.product import linear
 
 
@@ -19,14 +19,19 @@ class Usage(NamedTuple):
     d_bias: Tensor  # its pre-activations' gradients
 
 
-@dataclass(frozen=True)
-class AdamStep:
-    rate: float  # the learning rate over the first moment's bias correction
-    beta1: float
-    beta2: float
-    root_correction: float  # the square root of the second moment's bias correction
-    epsilon: float
-    clip: Tensor  # scalar factor on the gradient
+def float_keys(floats: Tensor) -> Tensor:
+    """Positive floats order like the integers with the same bits."""
+    return floats.view(torch.int16 if floats.dtype == torch.bfloat16 else torch.int32)
+
+
+def dense_adam(weights: Tensor, gradient: Tensor, mean: Tensor, square: Tensor, numbers: Tensor) -> None:
+    """In place. The gradient is spent."""
+    rate, share1, share2, root_correction, epsilon, clip = numbers
+    gradient *= clip
+    mean.lerp_(gradient, share1)
+    square.lerp_(gradient.square_(), share2)
+    scale = torch.sqrt(square, out=gradient).div_(root_correction).add_(epsilon)
+    weights.addcdiv_(mean, scale.div_(rate), value=-1)
 
 
 class PortableKernels:
@@ -35,7 +40,9 @@ class PortableKernels:
     # Share of firing latents above which dense products beat the sparse kernels.
     dense_above = 0.01
     # Of pre-activations held at once.
-    chunk_bytes = 2**29
+    chunk_bytes = 2**30
+    # Whether a step may be captured as a CUDA graph.
+    replays = False
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -45,6 +52,9 @@ class PortableKernels:
     def scratch(self, name: str, rows: int, columns: int) -> Tensor:
         """A reused buffer. Fresh tensors this large cost a CPU more in page faults than in arithmetic."""
         size = rows * columns
+        if self.device.type != "cpu":
+            # There PyTorch's allocator reuses memory by itself.
+            return torch.empty(rows, columns, dtype=self.dtype, device=self.device)
         if name not in self._scratch or len(self._scratch[name]) < size:
             self._scratch[name] = self.zeros(size * self.dtype.itemsize // 4 + 1).view(self.dtype)
         return self._scratch[name][:size].view(rows, columns)
@@ -71,8 +81,8 @@ class PortableKernels:
         values, latents = (torch.cat(parts) for parts in zip(*chunks, strict=True))
         return SparseCode.from_rows(latents, values, len(encoder))
 
-    def positive(self, x: Tensor, encoder: Tensor, bias: Tensor) -> SparseCode:
-        """All positive pre-activations."""
+    def positive(self, x: Tensor, encoder: Tensor, bias: Tensor, trimmed: bool = True) -> SparseCode:
+        """All positive pre-activations. An untrimmed code may have a tail that only kernels ignore."""
         chunks = map(self._positive, self.pre_activations(x, encoder, bias))
         counts, latents, values = (torch.cat(parts) for parts in zip(*chunks, strict=True))
         return SparseCode.from_counts(counts, latents, values, len(encoder))
@@ -84,6 +94,9 @@ class PortableKernels:
     def _positive(self, pre: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         code = SparseCode.from_dense(pre.relu_())
         return code.offsets.diff(), code.latents, code.values
+
+    def decode(self, code: SparseCode, decoder: Tensor) -> Tensor:
+        return code.times(decoder)
 
     def reconstruct(
         self, code: SparseCode, decoder: Tensor, target: Tensor, weights: Tensor, cost: Tensor
@@ -103,30 +116,44 @@ class PortableKernels:
         d_pre: Tensor,
         x: Tensor,
         d_output: Tensor,
-        d_encoder: Tensor,
-        d_decoder: Tensor,
+        d_encoder: RowGradient,
+        d_decoder: RowGradient,
     ) -> Usage:
-        """Overwrite `d_encoder` with d_pre.T @ x, and `d_decoder` with code.T @ d_output."""
+        """Set `d_encoder` to d_pre.T @ x, and `d_decoder` to code.T @ d_output."""
         latents, order = code.latents.sort(stable=True)
         edges = torch.arange(code.width + 1, dtype=torch.int32, device=self.device)
         starts = torch.searchsorted(latents, edges, out_int32=True)
         by_latent = SparseCode(starts, code.tokens()[order], code.values[order], (code.width, len(x)))
-        d_decoder.copy_(by_latent.times(d_output))
-        d_encoder.copy_(by_latent.with_values(d_pre[order]).times(x))
+        d_decoder.values.copy_(by_latent.times(d_output))
+        d_encoder.values.copy_(by_latent.with_values(d_pre[order]).times(x))
         return Usage(*map(code.per_latent, ((code.values > 0).float(), code.values, d_pre)))
 
-    def project(self, gradient: Tensor, unit_rows: Tensor) -> None:
-        """Remove from each row of the gradient its part along the same row of `unit_rows`."""
+    def settle(self, gradient: RowGradient, rows: Tensor) -> Tensor:
+        """The whole gradient of the weights `rows`, as a matrix."""
+        if gradient.extra:
+            gradient.values.index_add_(0, *gradient.extra)
+        if gradient.radial is not None:
+            gradient.values.addcmul_(rows, gradient.radial[:, None])
+        if gradient.tangent:
+            self._project(gradient.values, rows)
+        gradient.reset()
+        return gradient.values
+
+    def _project(self, gradient: Tensor, unit_rows: Tensor) -> None:
         gradient.addcmul_(torch.linalg.vecdot(gradient, unit_rows)[:, None], unit_rows, value=-1)
 
+    def squared_norm(self, gradient: RowGradient, rows: Tensor) -> Tensor:
+        # Row by row, because one float32 sum over millions of squares loses digits.
+        return self.settle(gradient, rows).norm(dim=1).square().sum()
+
     def adam(
-        self, rows: Tensor, gradient: Tensor, mean: Tensor, square: Tensor, step: AdamStep, unit_rows: bool
+        self, rows: Tensor, gradient: RowGradient, mean: Tensor, square: Tensor, numbers: Tensor
     ) -> None:
-        """Update `rows` and both moments in place. The gradient is spent."""
-        gradient *= step.clip
-        mean.lerp_(gradient, 1 - step.beta1)
-        square.mul_(step.beta2).addcmul_(gradient, gradient, value=1 - step.beta2)
-        scale = torch.sqrt(square, out=gradient).div_(step.root_correction).add_(step.epsilon)
-        rows.addcdiv_(mean, scale, value=-step.rate)
-        if unit_rows:
+        """Update `rows` and both moments, after `squared_norm`.
+
+        `numbers` holds the rate over the first moment's bias correction, 1 − β₁, 1 − β₂, the root of the
+        second moment's correction, ε, and the factor that clips the gradient.
+        """
+        dense_adam(rows, gradient.values, mean, square, numbers)
+        if gradient.tangent:
             rows /= rows.norm(dim=1, keepdim=True).clamp_min(1e-12)

@@ -1,8 +1,10 @@
 """JumpReLU: a latent fires where its pre-activation is above its own threshold."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from torch import Tensor, nn
+
+from isotrope.kernels import PortableKernels, SparseCode
 
 
 class JumpRelu(nn.Module):
@@ -16,6 +18,6 @@ class JumpRelu(nn.Module):
     def activate(self, pre: Tensor) -> Tensor:
         return pre * (pre > self.threshold)
 
-    def select(self, kernels: Any, x: Tensor, encoder: Tensor, bias: Tensor) -> Any:
+    def select(self, kernels: PortableKernels, x: Tensor, encoder: Tensor, bias: Tensor) -> SparseCode:
         code = kernels.positive(x, encoder, bias - self.threshold)
         return code.with_values(code.values + self.threshold[code.latents])

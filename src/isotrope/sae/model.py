@@ -34,6 +34,7 @@ class SAE(nn.Module):
         self.rule, self.metadata = rule, metadata or {}
         self.centres_input = centres_input  # False where b_dec is not subtracted from the input
         self.whitener: Whitener | None = None  # for reference only: it is already folded in
+        self.kernels = "auto"  # the back end of sparse encoding, as for `--kernels`
         # Stored transposed, so that each latent's weights lie together.
         self.W_enc = nn.Parameter(W_enc.T.contiguous().T, requires_grad=False)  # [d, width]
         self.b_enc = nn.Parameter(b_enc, requires_grad=False)
@@ -66,7 +67,7 @@ class SAE(nn.Module):
         if not sparse:
             return self.rule.activate(linear(x, self.W_enc.T, self.b_enc))
         with torch.no_grad():
-            kernels = kernels_for(self.device, torch.float32)
+            kernels = kernels_for(self.device, torch.float32, self.kernels)
             code = self.rule.select(kernels, x.reshape(-1, self.d_in), self.W_enc.T, self.b_enc)
         return replace(code, shape=(*x.shape[:-1], self.width))
 

@@ -1,12 +1,16 @@
 """ReLU, with an L1 penalty weighted by the decoder's row norms."""
 
+import math
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from torch import Tensor
 
-from isotrope.sae.objective import Batch, Fit, Rule, Weights
+from isotrope.kernels import PortableKernels, SparseCode
+from isotrope.sae.objective import Batch, Fit, Gradients, Rule, Weights
 from isotrope.sae.penalty import Penalty
+from isotrope.world import World
 
 
 @dataclass(frozen=True)
@@ -16,7 +20,7 @@ class Relu:
     def activate(self, pre: Tensor) -> Tensor:
         return pre.relu()
 
-    def select(self, kernels: Any, x: Tensor, encoder: Tensor, bias: Tensor) -> Any:
+    def select(self, kernels: PortableKernels, x: Tensor, encoder: Tensor, bias: Tensor) -> SparseCode:
         return kernels.positive(x, encoder, bias)
 
 
@@ -25,19 +29,20 @@ class ReluObjective:
         self.rule: Rule = Relu()
         self.penalty, self.unit_decoder, self.state = penalty, unit_decoder, penalty.state
 
-    def prepare(self, idle: Tensor, tokens_ahead: int) -> None:
-        self._density = float(self.state["l0"]) / len(idle)
+    def prepare(self, idle: Tensor, tokens_ahead: int, world: World) -> None:
+        self._density = float(self.state["l0"]) / (len(idle) * world.size)
 
-    def gradients(self, batch: Batch, weights: Weights, out: Weights, idle: Tensor) -> Fit:
+    def shape(self, step: int) -> Hashable:
+        return None if step < self.penalty.plan.warmup_steps else round(math.log2(self._density + 1e-9))
+
+    def gradients(self, batch: Batch, weights: Weights, out: Gradients, idle: Tensor) -> Fit:
         kernels, tokens = batch.kernels(self._density), len(batch.x)
         l1, norms = self.penalty.at(batch.step), weights.decoder.norm(dim=1)
-        code = self.rule.select(kernels, batch.x, weights.encoder, weights.b_enc)
+        code = kernels.positive(batch.x, weights.encoder, weights.b_enc, trimmed=False)
         fit = batch.fit(kernels, code, weights.decoder, out, batch.x, cost=l1 * norms)
         if not self.unit_decoder:
-            out.decoder.addcmul_(
-                weights.decoder, (l1 / tokens * fit.usage.mass / norms.clamp_min(1e-12))[:, None]
-            )
-        self.penalty.observe(fit.usage.count.sum() / tokens, batch.step)
+            out.decoder.radial = l1 / tokens * fit.usage.mass / norms.clamp_min(1e-12)
+        self.penalty.observe(batch.world.sum(fit.usage.count.sum()) / tokens, batch.step)
         return fit
 
     def report(self) -> dict[str, float]:

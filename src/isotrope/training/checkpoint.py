@@ -1,39 +1,68 @@
-"""Everything that a run needs to continue exactly where it stopped."""
+"""Everything that a run needs to continue exactly where it stopped, on any number of processes.
+
+Each process writes a part with its own latents. The index names the parts once all are whole.
+"""
 
 from dataclasses import asdict, fields
 from pathlib import Path
 
 from isotrope.activations.batches import Cursor
+from isotrope.errors import explained
 from isotrope.kernels import PortableKernels
-from isotrope.storage import open_tensors, read_notes, write_tensors
+from isotrope.storage import check_version, open_tensors, read_json, stamped, write_json, write_tensors
 from isotrope.training.recipe import Recipe
 from isotrope.training.space import Space
 from isotrope.training.trainer import Trainer
 from isotrope.whitening import Whitener
 
-
-def save_checkpoint(path: Path, trainer: Trainer, cursor: Cursor) -> None:
-    space = trainer.space
-    write_tensors(
-        path,
-        trainer.state() | {f"whitener.{name}": tensor for name, tensor in vars(space.whitener).items()},
-        step=trainer.steps_done,
-        cursor=asdict(cursor),
-        loss_unit=space.loss_unit,
-        rounds_well=space.rounds_well,
-    )
+INDEX = "index.json"
 
 
-def load_checkpoint(path: Path, recipe: Recipe, kernels: PortableKernels) -> tuple[Trainer, Cursor]:
-    notes = read_notes(path)
-    with open_tensors(path) as file:
+def save_checkpoint(folder: Path, trainer: Trainer, cursor: Cursor) -> None:
+    space, own, world = trainer.space, trainer.latents, trainer.world
+    tensors = trainer.latent_state()
+    if world.leads:
+        tensors |= trainer.shared_state() | {
+            f"whitener.{name}": each for name, each in vars(space.whitener).items()
+        }
+
+    def write_part() -> tuple[str, int, int]:
+        with explained(f"cannot create {folder}", OSError):
+            folder.mkdir(exist_ok=True)
+        write_tensors(
+            folder / (name := f"step-{trainer.steps_done}-latents-{own.start}.safetensors"), tensors
+        )
+        return name, own.start, own.stop
+
+    def write_index() -> None:
+        place = {"step": trainer.steps_done, "cursor": asdict(cursor), "parts": parts}
+        write_json(
+            folder / INDEX, stamped(place | {"loss_unit": space.loss_unit, "rounds_well": space.rounds_well})
+        )
+        for old in {path.name for path in folder.iterdir()} - {INDEX, *(part[0] for part in parts)}:
+            (folder / old).unlink()
+
+    parts = world.each(write_part)
+    world.by_leader(write_index)
+
+
+def load_checkpoint(folder: Path, recipe: Recipe, kernels: PortableKernels) -> tuple[Trainer, Cursor]:
+    index = check_version(read_json(folder / INDEX), folder / INDEX)
+    with open_tensors(folder / index["parts"][0][0]) as file:
         whitener = Whitener(
             *(file.get_tensor(f"whitener.{field.name}").clone() for field in fields(Whitener))
         )
-    trainer = Trainer(recipe, Space(whitener, notes["loss_unit"], notes["rounds_well"]), kernels)
-    for name, tensor in trainer.state().items():
-        # Opened per tensor, so that the file is never in memory whole.
-        with open_tensors(path) as file:
+        trainer = Trainer(recipe, Space(whitener, index["loss_unit"], index["rounds_well"]), kernels)
+        for name, tensor in trainer.shared_state().items():
             tensor.copy_(file.get_tensor(name))
-    trainer.steps_done = notes["step"]
-    return trainer, Cursor.from_dict(notes["cursor"])
+    own = trainer.latents
+    for part, start, stop in index["parts"]:
+        first, last = max(start, own.start), min(stop, own.stop)
+        for name, tensor in trainer.latent_state().items() if first < last else ():
+            # Opened per tensor, so that the file is never in memory whole.
+            with open_tensors(folder / part) as file:
+                tensor[first - own.start : last - own.start] = file.get_slice(name)[
+                    first - start : last - start
+                ]
+    trainer.steps_done = index["step"]
+    return trainer, Cursor.from_dict(index["cursor"])

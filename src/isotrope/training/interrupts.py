@@ -6,13 +6,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from isotrope.world import World
+
 
 class Interrupts:
-    def __init__(self) -> None:
+    """Several processes must stop at the same step, so they hold a signal back until they `agree`."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
         self._holding = self._pending = False
 
+    def agree(self) -> None:
+        if any(self._world.gather(self._pending)):
+            self._pending = False
+            raise KeyboardInterrupt
+
     def _handle(self, *_: Any) -> None:
-        if not self._holding:
+        if not self._holding and self._world.size == 1:
             raise KeyboardInterrupt
         self._pending = True
 
@@ -35,6 +45,5 @@ class Interrupts:
             yield
         finally:
             self._holding = False
-        if self._pending:
-            self._pending = False
-            raise KeyboardInterrupt
+        if self._world.size == 1:
+            self.agree()

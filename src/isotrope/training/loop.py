@@ -3,7 +3,8 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial, reduce
+from operator import add
 
 import torch
 from torch import Tensor
@@ -17,30 +18,28 @@ from isotrope.training.interrupts import Interrupts
 from isotrope.training.recipe import check_whitener_sample
 from isotrope.training.run import Diverged, Run
 from isotrope.training.space import Space
-from isotrope.training.trainer import Trainer
+from isotrope.training.trainer import STEPS_AHEAD, Trainer
 from isotrope.whitening import Moments
+from isotrope.world import world
 
 
 def train_together(runs: Sequence[Run], batches: Batches, kernels: PortableKernels) -> list[Diverged]:
     """Train and save each run. One that diverges stops alone."""
     config, batch = runs[0].config, batches.batch_size
     with ExitStack() as stack:
-        fresh = _fresh_trainers([run for run in runs if not run.checkpoint_path.exists()], batches, kernels)
+        fresh = _fresh_trainers([run for run in runs if not run.has_checkpoint()], batches, kernels)
         for run in runs:
             stack.enter_context(run.folder.claimed())
         # Another command may have trained one in the meantime.
         if not (live := [run for run in runs if not run.folder.record.get("trained")]):
             return []
         for run in live:
-            run.begin(
-                *(
-                    (fresh.pop(run), Cursor())
-                    if run in fresh
-                    else load_checkpoint(run.checkpoint_path, run.recipe, kernels)
-                )
-            )
+            if run in fresh:
+                run.begin(fresh.pop(run), Cursor())
+            else:
+                run.begin(*load_checkpoint(run.checkpoint_folder, run.recipe, kernels))
         first = min(live, key=lambda run: run.trainer.steps_done)
-        start, failures, interrupts = first.trainer.steps_done, list[Diverged](), Interrupts()
+        start, failures, interrupts = first.trainer.steps_done, list[Diverged](), Interrupts(world())
         if start:
             note(f"Resuming after {start * batch:,} tokens.", config.quiet)
 
@@ -62,6 +61,8 @@ def train_together(runs: Sequence[Run], batches: Batches, kernels: PortableKerne
                         each_live(_stepper(x, step, batches.start or Cursor()))
                     if not live:
                         break
+                    if step % STEPS_AHEAD == 0:
+                        interrupts.agree()
                     progress.show((step + 1) * batch, _details(live[0].figures))
         except (KeyboardInterrupt, InputError):
             with interrupts.held():
@@ -103,14 +104,18 @@ def _fresh_trainers(runs: Sequence[Run], batches: Batches, kernels: PortableKern
             ended = batches.end.step * batches.batch_size < batches.window_rows
             distinct = batches.end.step * batches.batch_size if ended else batches.end.distinct or tokens
             check_whitener_sample(distinct, batches.source.d)
-            return Moments.of(itertools.chain([first], sample))
+            # Each process takes a share of the rows.
+            own = Moments.of(x[world().share(len(x))] for x in itertools.chain([first], sample))
+            return reduce(add, world().gather(own.cpu()))
 
     spaces: dict[tuple[object, ...], Space] = {}
     trainers = {}
     for run in runs:
         recipe = run.recipe
         if (key := (recipe.whiten, recipe.paper, recipe.whitener_tokens)) not in spaces:
-            spaces[key] = Space.fit(recipe, moments(recipe.whitener_tokens), next(batches.first_window()))
+            fit = partial(Space.fit, recipe, moments(recipe.whitener_tokens), next(batches.first_window()))
+            # Eigenvectors may differ in sign from one machine to the next.
+            spaces[key] = world().by_leader(fit)
         trainers[run] = Trainer(recipe, spaces[key], kernels)
         trainers[run].initialise(batches.first_window(), run.config.seed)
     return trainers

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 import time
 from dataclasses import asdict
 from pathlib import Path
@@ -17,9 +18,10 @@ from isotrope.formats import saelens
 from isotrope.sae import SAE
 from isotrope.sae.model import fold
 from isotrope.storage import JobFolder, write_text
-from isotrope.training.checkpoint import save_checkpoint
+from isotrope.training.checkpoint import INDEX, save_checkpoint
 from isotrope.training.recipe import Recipe
 from isotrope.training.trainer import STEPS_AHEAD, Trainer
+from isotrope.world import world
 
 RECORD = "run.json"
 
@@ -36,37 +38,44 @@ class Run:
 
     def __init__(self, config: TrainConfig, folder: JobFolder, recipe: Recipe, source: Source) -> None:
         self.config, self.folder, self.recipe = config, folder, recipe
-        self.checkpoint_path, self._log_path = config.out / "checkpoint.safetensors", config.out / "log.jsonl"
+        self.checkpoint_folder, self._log_path = config.out / "checkpoint", config.out / "log.jsonl"
+        self.world = world()
         self.figures: dict[str, float] = {}
         self._metadata = saelens.describe(source.provenance, source.exclusion)
         self._log_every = max(min(recipe.steps // 100, STEPS_AHEAD), 1)
         self._snapshots = {max(tokens // recipe.batch_size, 1): tokens for tokens in config.snapshots}
+        if min(recipe.width, recipe.batch_size) < self.world.size:
+            raise InputError(f"--width and --batch-size must be at least the {self.world.size} processes")
         if self._snapshots and max(self._snapshots) > recipe.steps:
             raise InputError(f"--snapshots {max(config.snapshots):,} lies past the end of the run")
+
+    def has_checkpoint(self) -> bool:
+        return self.world.by_leader((self.checkpoint_folder / INDEX).exists)
 
     def begin(self, trainer: Trainer, cursor: Cursor) -> None:
         self.trainer, self.cursor = trainer, cursor
         self.folder.update(config=self.config.as_json(), recipe=asdict(self.recipe))
-        # Steps past the checkpoint are about to be logged again, and the last line may be cut short.
-        lines = self._log_path.read_text().splitlines(keepends=True) if self._log_path.exists() else []
-        kept = (
-            line for line in lines if line.endswith("\n") and json.loads(line)["step"] <= trainer.steps_done
-        )
-        write_text(self._log_path, "".join(kept))
         self._saved_at = self._began_at = time.monotonic()
         self._saved_step = self._first_step = trainer.steps_done
+        self.world.by_leader(self._trim_log)
+
+    def _trim_log(self) -> None:
+        """Steps past the checkpoint are about to be logged again, and the last line may be cut short."""
+        lines = self._log_path.read_text().splitlines(keepends=True) if self._log_path.exists() else []
+        whole = (line for line in lines if line.endswith("}\n"))
+        write_text(
+            self._log_path, "".join(line for line in whole if json.loads(line)["step"] <= self._saved_step)
+        )
 
     def step(self, z: Tensor, cursor: Cursor) -> None:
         self.trainer.step(z)
         self.cursor, done = cursor, self.trainer.steps_done
+        if done in self._snapshots:
+            self._save(self.config.out / "snapshots" / str(self._snapshots[done]))
         if done % self._log_every == 0 or done == self.recipe.steps:
             self._log()
-        if done in self._snapshots:
-            folder = self.config.out / "snapshots" / str(self._snapshots[done])
-            folder.mkdir(parents=True, exist_ok=True)
-            saelens.write(self.folded(), folder)
-        if time.monotonic() - self._saved_at > self.config.checkpoint_seconds:
-            self.checkpoint()
+            if any(self.world.gather(time.monotonic() - self._saved_at > self.config.checkpoint_seconds)):
+                self.checkpoint()
 
     def _log(self) -> None:
         self.figures = self.trainer.report()
@@ -80,11 +89,14 @@ class Run:
             **self.figures,
             "tokens_per_second": round(rate),
         }
+        self.world.by_leader(lambda: self._append(line))
+
+    def _append(self, line: dict[str, Any]) -> None:
         with explained(f"cannot write {self._log_path}", OSError), self._log_path.open("a") as log:
             log.write(json.dumps(line) + "\n")
 
     def _diverged(self) -> Diverged:
-        kept = "; its last good checkpoint is kept" if self.checkpoint_path.exists() else ""
+        kept = "; its last good checkpoint is kept" if self.has_checkpoint() else ""
         return Diverged(
             {self.config.out: f"diverged by step {self.trainer.steps_done}{kept}; try a lower --lr"}
         )
@@ -93,26 +105,35 @@ class Run:
         if self.trainer.steps_done > self._saved_step:
             if not self.trainer.is_finite():
                 raise self._diverged()
-            save_checkpoint(self.checkpoint_path, self.trainer, self.cursor)
+            save_checkpoint(self.checkpoint_folder, self.trainer, self.cursor)
         self._saved_at, self._saved_step = time.monotonic(), self.trainer.steps_done
 
-    def folded(self) -> SAE:
+    def _save(self, folder: Path) -> None:
         if not self.trainer.is_finite():
             raise self._diverged()
-        sae = fold(*self.trainer.unfolded())
-        tokens = self.trainer.steps_done * self.recipe.batch_size
-        sae.metadata = self._metadata | {"whitening": self.config.whitening, "training_tokens": tokens}
-        return sae
+        own = fold(*self.trainer.unfolded())
+        encoder, b_enc, decoder = (
+            self.world.joined(each.data, self.recipe.width) for each in (own.W_enc.T, own.b_enc, own.W_dec)
+        )
+        metadata = self._metadata | {"whitening": self.config.whitening, "training_tokens": self._tokens_seen}
+        sae = SAE(own.rule, encoder.T, b_enc, decoder, own.b_dec.data, metadata)
+        sae.whitener = own.whitener
+
+        def write() -> None:
+            with explained(f"cannot create {folder}", OSError):
+                folder.mkdir(parents=True, exist_ok=True)
+            saelens.write(sae, folder)
+
+        self.world.by_leader(write)
+
+    @property
+    def _tokens_seen(self) -> int:
+        return self.trainer.steps_done * self.recipe.batch_size
 
     def finish(self, end: Cursor) -> None:
         self.trainer.release_optimiser()
-        sae = self.folded()
-        saelens.write(sae, self.config.out)
-        tokens = {
-            "trained_on": sae.metadata["training_tokens"],
-            "epochs": end.epoch + 1,
-            "read": asdict(end.counts),
-        }
+        self._save(self.config.out)
+        tokens = {"trained_on": self._tokens_seen, "epochs": end.epoch + 1, "read": asdict(end.counts)}
         self.folder.update(trained=True, tokens=tokens)
-        self.checkpoint_path.unlink(missing_ok=True)
+        self.world.by_leader(lambda: shutil.rmtree(self.checkpoint_folder, ignore_errors=True))
         del self.trainer

@@ -5,19 +5,20 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from isotrope.kernels import AdamStep, DenseKernels, PortableKernels
+from isotrope.kernels import DenseKernels, PortableKernels, RowGradient
 from isotrope.sae import SAE
-from isotrope.sae.objective import Batch, Fit, Objective, Weights
+from isotrope.sae.objective import Batch, Fit, Gradients, Objective, Weights
 from isotrope.sae.penalty import Penalty
 from isotrope.sae.relu import ReluObjective
 from isotrope.sae.topk import TopK, TopKObjective
 from isotrope.training import initialisation
+from isotrope.training.optimiser import Adam
 from isotrope.training.recipe import Recipe
+from isotrope.training.replay import Replay
 from isotrope.training.space import Space, Transform
 from isotrope.whitening import Whitener
+from isotrope.world import world
 
-MAX_GRADIENT_NORM = 1.0
-ADAM_EPSILON = 1e-8
 # Steps that a GPU runs without the host reading anything back.
 STEPS_AHEAD = 32
 
@@ -29,51 +30,73 @@ def memory_needed(d: int, width: int) -> int:
 
 def _objective(recipe: Recipe, device: torch.device) -> Objective:
     if recipe.penalty is None:
-        return TopKObjective(int(recipe.l0 or 0), recipe.dead_after)
+        return TopKObjective(int(recipe.l0 or 0), recipe.width, recipe.dead_after)
     first_l0 = recipe.width / 2 if recipe.paper else recipe.l0 or 64
     return ReluObjective(Penalty(recipe.penalty, first_l0, device), unit_decoder=not recipe.paper)
 
 
 class Trainer:
+    """Each process holds a share of the latents, and all see the same batches."""
+
     def __init__(self, recipe: Recipe, space: Space, kernels: PortableKernels) -> None:
-        self.recipe, self.space, self.kernels = recipe, space, kernels
-        device, width, d = kernels.device, recipe.width, len(space.whitener.mean)
+        self.recipe, self.space, self.kernels, self.world = recipe, space, kernels, world()
+        self.latents = self.world.share(recipe.width)
+        device, width, d = kernels.device, self.latents.stop - self.latents.start, len(space.whitener.mean)
         self.objective = _objective(recipe, device)
-        self.weights, self.gradients, self._mean, self._square = (
-            Weights(kernels.zeros(width, d), kernels.zeros(width, d), kernels.zeros(width), kernels.zeros(d))
-            for _ in range(4)
+        self.weights = Weights(
+            kernels.zeros(width, d), kernels.zeros(width, d), kernels.zeros(width), kernels.zeros(d)
         )
+        self.gradients = Gradients(
+            RowGradient(lambda: kernels.zeros(width, d)),
+            RowGradient(lambda: kernels.zeros(width, d), tangent=self.objective.unit_decoder),
+            kernels.zeros(width),
+            kernels.zeros(d),
+        )
+        self.optimiser = Adam(self.weights, recipe, kernels, self.world)
         self.steps_done = 0
         self.idle = torch.zeros(width, dtype=torch.int64, device=device)
         self.whiten = Transform(space, device, kernels.dtype)
-        self._dense = DenseKernels(kernels)
         self._loss_weights = space.loss_weights().to(device)
         self._prepared_until = 0
+        self._replay = (
+            Replay(self._launch)
+            if kernels.replays and device.type == "cuda" and self.world.size == 1
+            else None
+        )
+
+    def _batch(self, x: Tensor) -> Batch:
+        return Batch(
+            x, self._loss_weights, self.steps_done, self.kernels, DenseKernels(self.kernels), self.world
+        )
 
     def initialise(self, batches: Iterable[Tensor], seed: int) -> None:
-        generator = torch.Generator().manual_seed(seed)
-        whitened = map(self.whiten, batches)
+        """Takes one batch, and then a token for each latent."""
+        generator, whitened = torch.Generator().manual_seed(seed), map(self.whiten, batches)
         if self.recipe.paper:
-            initialisation.as_in_paper(self.weights, self.recipe, next(whitened), generator)
+            initialisation.as_in_paper(self.weights, self.recipe, self._batch(next(whitened)), generator)
         else:
             initialisation.from_data(
-                self.weights, self.recipe, whitened, self._loss_weights, self.kernels, generator
+                self.weights, self.recipe, self._batch(next(whitened)), whitened, generator
             )
 
-    def state(self) -> dict[str, Tensor]:
-        """The live tensors that a checkpoint saves, and that resuming writes into."""
-        groups = {"weights": self.weights, "mean": self._mean, "square": self._square}
-        tensors = {f"{group}.{name}": each for group in groups for name, each in vars(groups[group]).items()}
-        return (
-            tensors
-            | {f"objective.{name}": each for name, each in self.objective.state.items()}
-            | {"idle": self.idle}
-        )
+    def _named(self, *names: str) -> dict[str, Tensor]:
+        groups = {"weights": self.weights, "mean": self.optimiser.mean, "square": self.optimiser.square}
+        return {f"{group}.{name}": getattr(groups[group], name) for group in groups for name in names}
+
+    def latent_state(self) -> dict[str, Tensor]:
+        """The live tensors with a row per latent that a checkpoint saves, and that resuming writes into."""
+        return self._named("encoder", "decoder", "b_enc") | {"idle": self.idle}
+
+    def shared_state(self) -> dict[str, Tensor]:
+        """Those that are the same in every process."""
+        return self._named("b_dec") | {
+            f"objective.{name}": each for name, each in self.objective.state.items()
+        }
 
     def prepare(self) -> None:
         """Read from the device what the coming steps need to know. `step` calls it when it is due."""
         ahead = 1 if self.kernels.device.type == "cpu" else STEPS_AHEAD
-        self.objective.prepare(self.idle, ahead * self.recipe.batch_size)
+        self.objective.prepare(self.idle, ahead * self.recipe.batch_size, self.world)
         self._prepared_until = self.steps_done + ahead
 
     @torch.no_grad()
@@ -81,57 +104,53 @@ class Trainer:
         """One update on a batch that has been through `whiten`."""
         if self.steps_done >= self._prepared_until:
             self.prepare()
-        self._last = self.backward(z)
-        self._update()
-        self.idle.add_(len(z)).masked_fill_(self._last[1].usage.count > 0, 0)
+        self.optimiser.schedule(self.steps_done)
+        if self._replay:
+            self._replay(z, self.objective.shape(self.steps_done))
+        else:
+            self._launch(z)
         self.steps_done += 1
+
+    def _launch(self, z: Tensor) -> None:
+        self._last = self.backward(z)
+        self.optimiser.update(self.gradients)
+        self.idle.add_(len(z)).masked_fill_(self._last[1].usage.count > 0, 0)
 
     def backward(self, z: Tensor) -> tuple[Batch, Fit]:
         """Fill `gradients`."""
         weights, out = self.weights, self.gradients
-        batch = Batch(z - weights.b_dec, self._loss_weights, self.steps_done, self.kernels, self._dense)
+        batch = self._batch(z - weights.b_dec)
         fit = self.objective.gradients(batch, weights, out, self.idle)
-        # b_dec is added to the output, and subtracted from the encoder's input.
-        out.b_dec.copy_(2 * self._loss_weights * fit.error.mean(0) - out.b_enc @ weights.encoder)
-        if self.objective.unit_decoder:
-            self.kernels.project(out.decoder, weights.decoder)
+        # b_dec is added to the output, and subtracted from the encoder's input. Averaging the errors, which
+        # differ by rounding, keeps every process's copy the same.
+        through_output = fit.error.mean(0) * self._loss_weights * (2 / self.world.size)
+        self.world.sum(torch.sub(through_output, out.b_enc @ weights.encoder, out=out.b_dec))
         return batch, fit
-
-    def _update(self) -> None:
-        # Row by row, because one float32 sum over millions of squares loses digits.
-        norm = torch.stack([gradient.norm(dim=-1).norm() for gradient in self.gradients]).norm()
-        clip = (MAX_GRADIENT_NORM / (norm + 1e-6)).clamp_max(1)
-        (beta1, beta2), count = self.recipe.betas, self.steps_done + 1
-        rate = self.recipe.learning_rate(self.steps_done) / (1 - beta1**count)
-        for tensors in zip(self.weights, self.gradients, self._mean, self._square, strict=True):
-            factor = self.recipe.bias_lr_factor if tensors[0].ndim == 1 else 1
-            step = AdamStep(rate * factor, beta1, beta2, (1 - beta2**count) ** 0.5, ADAM_EPSILON, clip)
-            rows, gradient, mean, square = map(torch.atleast_2d, tensors)
-            unit_rows = self.objective.unit_decoder and tensors[0] is self.weights.decoder
-            self.kernels.adam(rows, gradient, mean, square, step, unit_rows)
 
     def report(self) -> dict[str, float]:
         """Figures of the last step. This waits for the device."""
         batch, fit = self._last
-        loss = batch.loss(fit.error)
+        shared = [batch.loss(each) / self.world.size for each in (fit.error, batch.x - batch.x.mean(0))]
+        own = [fit.usage.count.sum(), (self.idle >= self.recipe.dead_after).float().sum()]
+        loss, variance, fired, dead = self.world.sum(torch.stack(shared + own)).tolist()
         return {
-            "reconstruction_loss": float(loss),
-            "explained_variance": float(1 - loss / batch.loss(batch.x - batch.x.mean(0))),
-            "l0": float(fit.usage.count.sum()) / len(batch.x),
-            "dead_share": float((self.idle >= self.recipe.dead_after).float().mean()),
+            "reconstruction_loss": loss,
+            "explained_variance": 1 - loss / (variance or 1),
+            "l0": fired / len(batch.x),
+            "dead_share": dead / self.recipe.width,
             "lr": self.recipe.learning_rate(self.steps_done - 1),
             **self.objective.report(),
         }
 
     def release_optimiser(self) -> None:
         """Make room for folding, once the last step is done."""
-        del self.gradients, self._mean, self._square
+        del self.gradients, self.optimiser, self._replay
 
     def is_finite(self) -> bool:
-        return all(bool(tensor.sum().isfinite()) for tensor in self.weights)
+        return all(self.world.gather(all(bool(tensor.sum().isfinite()) for tensor in self.weights)))
 
     def unfolded(self) -> tuple[SAE, Whitener]:
-        """The SAE so far, and the whitener whose output it takes."""
+        """This process's latents so far, and the whitener whose output it takes."""
         encoder, decoder, b_enc, b_dec = self.weights
         # Without whitening, undoing the input's scale leaves unit rows in raw space too.
         scale = 1.0 if self.recipe.whiten else 1 / float(self.space.whitener.gains[0])

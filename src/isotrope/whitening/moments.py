@@ -28,6 +28,9 @@ class Moments:
             raise ValueError("moments need at least one batch")
         return total
 
+    def cpu(self) -> Self:
+        return type(self)(self.count, self.mean.cpu(), self.scatter.cpu())
+
     def __add__(self, other: Self) -> Self:
         """Merging centred sums loses no digits to a large mean."""
         count = self.count + other.count

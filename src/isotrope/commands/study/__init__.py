@@ -17,7 +17,7 @@ def run_study(
 ) -> StudyReport | Forecast:
     """Run what the study in a TOML file still lacks, and write its report. See `StudyConfig`."""
     config = StudyConfig.of(config, options)
-    plan = read_plan(Path(file).expanduser(), config.out, {"device": config.device, "quiet": config.quiet})
+    plan = read_plan(Path(file).expanduser(), config.out, config.runtime)
     # Each run guards its own settings, so the grid is free to grow.
     folder = JobFolder(config.out, "study.json", {})
     if config.dry_run:
@@ -26,4 +26,4 @@ def run_study(
     with folder.claimed():
         folder.update()
         runner.run()
-        return write_report(plan, runner.results(), config.out)
+        return folder.world.by_leader(lambda: write_report(plan, runner.results(), config.out))

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from isotrope.commands.collect import collect
 from isotrope.commands.evaluate import Evaluator, load_tasks, task_files
 from isotrope.commands.train import train_many
 from isotrope.config import EvalConfig, Runtime
+from isotrope.errors import InputError
 from isotrope.evaluation.tasks import Task
 from isotrope.formats.saelens import WHITENER
 from isotrope.progress import note
@@ -20,6 +22,7 @@ from isotrope.study.plan import Plan, PlannedRun
 from isotrope.study.results import RunResult
 from isotrope.text.documents import Documents
 from isotrope.training.run import RECORD, Diverged
+from isotrope.world import alone, world
 
 
 class Runner:
@@ -27,6 +30,7 @@ class Runner:
         self.plan, self.out = plan, out
         self.scoring = EvalConfig.of(plan.scoring, {"cache": plan.scoring.cache or out / "cache"})
         self.failures: dict[str, str] = {}
+        self.world = world()
         own_text = "data" in plan.scoring.model_fields_set
         settings = plan.scoring.as_json(
             exclude={"cache", "data", "tasks", *Runtime.model_fields}, chosen=True
@@ -48,13 +52,17 @@ class Runner:
                 continue
             self._isolating(runs, _train)
             pending = [run for run in runs if run.name not in self.failures and self._unscored(run)]
-            if pending:
-                self._attempt(pending, lambda: self._score(pending, tasks))  # noqa: B023
+            # Each process scores a share of the SAEs on its own.
+            if own := self.world.gather(pending)[0][self.world.rank :: self.world.size]:
+                with alone():
+                    self._attempt(own, partial(self._score, own, tasks))
+            for failures in self.world.gather(self.failures):
+                self.failures |= failures
 
     def _attempt(self, runs: Iterable[PlannedRun], action: Callable[[], object]) -> bool:
         try:
             action()
-        except Exception as error:
+        except _survivable() as error:
             message = " ".join(str(error).split()) or type(error).__name__
             self.failures |= {run.name: message for run in runs}
             note(f"Failed: {message}")
@@ -73,7 +81,7 @@ class Runner:
             self.failures |= {
                 run.name: error.reasons[run.options.out] for run in runs if run.options.out in error.reasons
             }
-        except Exception:
+        except _survivable():
             self._isolating(runs[: len(runs) // 2], action)
             self._isolating(runs[len(runs) // 2 :], action)
 
@@ -134,6 +142,11 @@ class Runner:
         if record["recipe"]["whiten"]:
             result.spectrum = read_tensors(run.options.out / WHITENER)["variances"].numpy()
         return result
+
+
+def _survivable() -> type[Exception]:
+    """Of several processes, all raise bad input together. Any other error would leave them out of step."""
+    return Exception if world().size == 1 else InputError
 
 
 def _train(runs: Sequence[PlannedRun]) -> None:

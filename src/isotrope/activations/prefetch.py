@@ -1,0 +1,46 @@
+"""Reading, tokenising and copying in a thread, while the GPU computes."""
+
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+Item = TypeVar("Item", bound=tuple)
+
+
+def prefetched(items: Iterator[Item], depth: int, device: torch.device) -> Iterator[Item]:
+    """Keeps up to `depth` items ready. On CUDA they are made on a stream of their own."""
+    if not depth:
+        yield from items
+        return
+    stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def make() -> Item | None:
+        with torch.cuda.stream(stream) if stream else nullcontext():
+            item = next(items, None)
+        if stream:
+            stream.synchronize()
+        return item
+
+    # One worker takes the calls in order.
+    pool = ThreadPoolExecutor(1)
+    try:
+        ready = deque(pool.submit(make) for _ in range(depth))
+        while (item := ready.popleft().result()) is not None:
+            ready.append(pool.submit(make))
+            for part in item:
+                if isinstance(part, Tensor) and part.is_cuda:
+                    # Otherwise the thread could reuse its memory while the main stream still reads it.
+                    part.record_stream(torch.cuda.current_stream(part.device))
+            yield item
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def depth_for(device: torch.device, items: int) -> int:
+    """On a CPU, the thread would only take cores from the trainer."""
+    return items if device.type == "cuda" else 0

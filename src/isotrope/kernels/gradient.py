@@ -1,0 +1,34 @@
+"""The gradient of a weight matrix, described so that a back end may compute it while it updates."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class RowSums(NamedTuple):
+    """Row i is the sum of factors[j]·rows[tokens[j]] over j from starts[i] to starts[i + 1]."""
+
+    starts: Tensor
+    tokens: Tensor
+    factors: Tensor
+    rows: Tensor
+
+
+class RowGradient:
+    """`values` or `sums`, plus `extra` on some rows, plus `radial` times the weights' own rows."""
+
+    def __init__(self, allocate: Callable[[], Tensor], tangent: bool = False) -> None:
+        self._allocate = allocate
+        self.tangent = tangent  # whether the weights' rows keep norm 1, so that no part along them counts
+        self.reset()
+
+    def reset(self) -> None:
+        self.sums: RowSums | None = None
+        self.extra: tuple[Tensor, Tensor] | None = None  # distinct row numbers, and what to add there
+        self.radial: Tensor | None = None  # [width]
+
+    @cached_property
+    def values(self) -> Tensor:
+        return self._allocate()

@@ -1,0 +1,75 @@
+"""What the tests run, both alone and under torchrun."""
+
+import os
+import signal
+import sys
+from dataclasses import replace
+from pathlib import Path
+from unittest.mock import patch
+
+from helpers import activations
+
+import isotrope
+from isotrope.commands import train as command
+from isotrope.training.trainer import Trainer
+
+# A width that neither 2 nor 3 divides.
+OPTIONS = {
+    "width": 101,
+    "batch_size": 64,
+    "tokens": 64 * 40,
+    "precision": "float32",
+    "lr": 2e-3,
+    "quiet": True,
+}
+VARIANTS = {
+    "topk": {"k": 2},
+    "wide k": {"k": 60, "whitening": "none"},
+    "relu": {"arch": "relu", "l0": 5},
+    "paper topk": {"k": 2, "recipe": "paper"},
+    "paper relu": {"arch": "relu", "l1": 0.05, "recipe": "paper"},
+}
+
+
+def variants(out):
+    """Latents die early here, so that the auxiliary loss is at work."""
+    make_recipe = command.make_recipe
+    with patch.object(command, "make_recipe", lambda *given: replace(make_recipe(*given), dead_after=128)):
+        runs = [each | {"out": out / name} for name, each in VARIANTS.items()]
+        isotrope.train_many(runs, activations=activations(), **OPTIONS)
+    # Seven batches of unequal size, which end before the run does.
+    uneven = iter(activations(2000).split([300, 1, 700, 0, 499, 400, 100]))
+    isotrope.train(activations=uneven, out=out / "uneven", **OPTIONS)
+
+
+def resumable(out):
+    isotrope.train(activations=activations(), checkpoint_seconds=1e-9, out=out / "resumable", **OPTIONS)
+
+
+def _signalled(out, number):
+    step = Trainer.step
+
+    def failing(trainer, z):
+        if trainer.steps_done == 20 and trainer.world.rank == 1:
+            os.kill(os.getpid(), number)
+        step(trainer, z)
+
+    with patch.object(Trainer, "step", failing):
+        resumable(out)
+
+
+def killed(out):
+    _signalled(out, signal.SIGKILL)
+
+
+def terminated(out):
+    try:
+        _signalled(out / "terminated", signal.SIGTERM)
+    except KeyboardInterrupt:
+        return
+    sys.exit("the signal was lost")
+
+
+if __name__ == "__main__":
+    for job in sys.argv[2:]:
+        globals()[job](Path(sys.argv[1]))
