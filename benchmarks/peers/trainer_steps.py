@@ -53,7 +53,7 @@ def dictionary_learning(d, width, k, device, reduced):
     return torch.autocast(device, torch.bfloat16, enabled=reduced)(lambda x: trainer.update(1, x))
 
 
-def answer(batches, width, k, device, reduced):
+def answer(batches, width, k, device, reduced, only=""):
     d, kind = batches[0].shape[1], "bfloat16" if reduced else "float32"
     steps = {
         ("topk", "sparsify, Adam"): lambda: sparsify(d, width, k, device, False, torch.optim.Adam),
@@ -70,7 +70,7 @@ def answer(batches, width, k, device, reduced):
         steps["wrapped", "sparsify, Adam"] = lambda: sparsify(d, width, k, device, True, torch.optim.Adam)
         steps["wrapped", "sparsify, sign descent"] = lambda: sparsify(d, width, k, device, True, SignSGD)
     batches = [x.to(device) for x in batches]
-    return {name: median_seconds(make(), batches) for name, make in steps.items()}
+    return {name: median_seconds(make(), batches) for name, make in steps.items() if only in name[1]}
 
 
 if __name__ == "__main__":

@@ -101,7 +101,7 @@ class Runtime(Config):
 
     @property
     def runtime(self) -> dict[str, Any]:
-        return self.model_dump(include=set(Runtime.model_fields))
+        return self.model_dump(include=set(Runtime.model_fields), exclude_unset=True)
 
 
 class ModelOptions(Runtime):
@@ -221,7 +221,7 @@ class ScoringOptions(Config):
     probe_seeds: Annotated[Count, Field(le=100)] = 3
     """Probes trained per task. Figures are their mean."""
     ce_tokens: Count = 102_400
-    """Tokens for the CE loss score and KL divergence."""
+    """How many of the core tokens serve the CE loss score and KL divergence."""
     cache: Folder | None = None
     """Where activations are cached; $XDG_CACHE_HOME/isotrope or ~/.cache/isotrope if left out."""
 
@@ -244,6 +244,12 @@ class EvalConfig(ModelOptions, ScoringOptions):
     """Allow a model or layer other than the SAE's own."""
     json_file: Annotated[Folder | None, Field(alias="json")] = None
     """Also write every figure and interval to this file."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.changed("ce_tokens") and self.ce_tokens > self.tokens:
+            raise ValueError(f"--ce-tokens is above --tokens, {self.tokens:,}")
+        return self
 
 
 class ExportConfig(Config):

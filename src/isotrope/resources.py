@@ -1,6 +1,7 @@
 """Refuse at the start a job that cannot fit."""
 
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -18,7 +19,23 @@ def check_disk(folder: Path, needed: float) -> None:
 
 
 def memory_of(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
+    """What a job may still take on a GPU, or in all on the host."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    return min([psutil.virtual_memory().total, *_cgroup_limits()])
+
+
+def _cgroup_limits() -> Iterator[int]:
+    """Containers and cluster schedulers set these, on a process's group or on any above it."""
+    membership = Path("/proc/self/cgroup")
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controller, group = line.split(":", 2)
+        for level in Path(group), *Path(group).parents:
+            for name in "memory.max", "memory.limit_in_bytes":
+                path = Path("/sys/fs/cgroup", controller, level.relative_to("/"), name)
+                if path.exists() and (limit := path.read_text().strip()).isdigit():
+                    yield int(limit)
 
 
 def check_memory(device: torch.device, needed: float) -> None:

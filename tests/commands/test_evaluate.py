@@ -1,7 +1,9 @@
 import json
+import shutil
 
 import pytest
 import torch
+import transformers
 from helpers import random_sae
 
 import isotrope
@@ -64,7 +66,8 @@ def test_wrong_place_is_an_error_not_a_score(trained, options, tiny_models):
     model = tiny_models["neox"]
     cases = [
         (trained, {"layer": 2}, "was trained on gpt_neox.layers.1"),
-        (trained, {"model": tiny_models["llama"]}, "was trained on"),
+        (trained, {"model": tiny_models["llama"], "layer": 1}, "was trained on"),
+        (random_sae(metadata={"model_name": "pythia-70m"}), {"model": "gpt2", "layer": 1}, "was trained on"),
         (random_sae(d=32), {}, "does not name its model"),
         (random_sae(d=16), {"model": model, "layer": 1}, "takes 16 dimensions"),
         (random_sae("relu", d=32), {"model": model, "layer": 1}, "worse than the mean"),
@@ -79,3 +82,19 @@ def test_json_replaces_no_other_file(trained, options, task_file):
     with pytest.raises(InputError, match="holds something else"):
         isotrope.evaluate(trained, json=task_file, **options)
     assert task_file.read_bytes() == before
+
+
+def test_probe_metrics_need_no_text(tmp_path, trained, options):
+    (scores,) = isotrope.evaluate(trained, **options | {"data": tmp_path / "missing", "metrics": "tpp"})
+    assert "tpp_threshold_20_total_metric" in scores.metrics
+
+
+def test_a_model_is_known_by_its_content(tmp_path, trained, options, tiny_models):
+    moved = shutil.copytree(tiny_models["neox"], tmp_path / "moved")
+    assert isotrope.evaluate(trained, **options, model=moved, metrics="core")[0]["l0"] > 0
+    namesake = shutil.copytree(tiny_models["neox"], tmp_path / tiny_models["neox"].name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(moved)
+    torch.manual_seed(1)
+    type(model)(model.config).save_pretrained(namesake)
+    with pytest.raises(InputError, match="was trained on"):
+        isotrope.evaluate(trained, **options, model=namesake)

@@ -1,4 +1,5 @@
 import csv
+import shutil
 from pathlib import Path
 
 import pytest
@@ -85,6 +86,7 @@ def test_dry_run_writes_nothing(tmp_path, study):
         ("k = []", "empty list"),
         ("whitening = 'pca'", "only \\[compare\\]"),
         ("[compare]\nwhitening = ['pca']", "two or more"),
+        ("[compare]\nheld_out_tokens = [1000, 2000]", "the data to score both sides on"),
         ("k = ", "cannot read"),
         (f"seed = {list(range(200))}\nk = {list(range(1, 60))}", "the limit is 10,000"),
     ],
@@ -100,3 +102,23 @@ def test_recipes(tmp_path):
     tables = [run.comparison for run in plans["paper"].runs]
     assert [tables.count(name) for name in ("ReLU at equal λ", "TopK", "ReLU at equal L0")] == [24, 16, 16]
     assert len(plans["laptop"].runs) == 24
+
+
+def test_a_moved_study_keeps_its_runs_and_retrained_ones_are_scored_again(tmp_path, source):
+    def run(folder):
+        (result, _) = isotrope.run_study(folder / "study.toml", out=folder / "out", quiet=True).results
+        return result.value("explained_variance")
+
+    (first := tmp_path / "first").mkdir()
+    shutil.copy(source["data"], first / "text.jsonl")
+    (first / "study.toml").write_text(
+        f"""source = {{ model = "{source["model"]}", layer = 1, data = "text.jsonl" }}
+        train = {{ batch_size = 256, tokens = "5k" }}
+        eval = {{ metrics = "core" }}"""
+    )
+    before, moved = run(first), first.rename(tmp_path / "moved")
+    untouched = dates(moved / "out")
+    assert (run(moved), dates(moved / "out")) == (before, untouched)
+    (moved / "text.jsonl").write_text(source["data"].read_text().replace("w1", "w2"))
+    shutil.rmtree(moved / "out/runs")
+    assert run(moved) != before

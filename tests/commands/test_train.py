@@ -205,3 +205,12 @@ def test_bad_input_writes_nothing(tmp_path, options, message):
     with pytest.raises(InputError, match=message):
         isotrope.train(**SMALL | {"activations": activations()} | options, out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("form", [lambda x: x, lambda x: x.split(100)])
+def test_one_changed_row_is_other_data(tmp_path, form):
+    x = activations()
+    isotrope.train(activations=form(x), out=tmp_path, **SMALL)
+    x[-1, 0] += 1
+    with pytest.raises(InputError, match="other content"):
+        isotrope.train(activations=form(x), out=tmp_path, **SMALL)

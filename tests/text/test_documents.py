@@ -110,3 +110,11 @@ def test_shuffling_loses_nothing_and_holds_little(count, capacity):
         out.append(item)
         assert len(taken) - len(out) <= capacity
     assert sorted(out) == list(range(count))
+
+
+def test_stray_quotes_in_an_unquoted_tsv_stay_text(tmp_path):
+    texts = ['"Open', '"Jaws" is great', 'closed"']
+    (tmp_path / "a.tsv").write_text("text\tlabel\n" + "".join(f"{text}\t1\n" for text in texts))
+    assert read(tmp_path / "a.tsv") == texts
+    (tmp_path / "b.tsv").write_text('id\ttext\n1\t"two\nlines"\n')
+    assert read(tmp_path / "b.tsv") == ["two\nlines"]

@@ -1,7 +1,7 @@
 """The user's own activations, from any model or modality."""
 
-import hashlib
 import itertools
+import zlib
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any
 
@@ -13,6 +13,7 @@ from isotrope.activations.arrays import Array, Blocks, as_rows, in_memory
 from isotrope.activations.exclusion import Exclusion, TokenCounts
 from isotrope.activations.source import Chunk, Provenance
 from isotrope.errors import InputError
+from isotrope.storage import digest
 
 _SCAN_ROWS = 8192
 
@@ -22,6 +23,7 @@ class _OwnRows:
 
     def __init__(self, held_out: Tensor, max_norm_ratio: float) -> None:
         self.d = held_out.shape[1]
+        self._content = 0
         self.exclusion = Exclusion.calibrated(held_out, None, (), max_norm_ratio)
         self._held_out = self._chunk(held_out, 0).rows.cpu()
 
@@ -36,7 +38,8 @@ class _OwnRows:
         return None
 
     def fingerprint(self) -> str:
-        return hashlib.sha256(self._held_out.contiguous().numpy().data).hexdigest()[:20]
+        """Of the held-out rows, and of all others if they can be read ahead of training."""
+        return digest([_checksum(self._held_out), self._content])
 
 
 class ArraySource(_OwnRows):
@@ -59,6 +62,7 @@ class ArraySource(_OwnRows):
         counts = TokenCounts()
         for start in range(0, array.shape[0], _SCAN_ROWS):
             rows = array.read(start, min(start + _SCAN_ROWS, array.shape[0]))
+            self._content = _checksum(rows, self._content)
             try:
                 counts += self.exclusion.apply(rows)[1]
             except InputError as error:
@@ -84,7 +88,10 @@ class IterableSource(_OwnRows):
             raise InputError(
                 "give tokens=: the length of this iterable is unknown, and the schedule needs it"
             )
-        rows = sum(map(len, self._read())) if isinstance(batches, Sized) else None
+        sizes_and_keys = (
+            [(len(x), int(_row_keys(x).sum())) for x in self._read()] if isinstance(batches, Sized) else []
+        )
+        rows = sum(size for size, _ in sizes_and_keys) or None
         wanted = max(min(held_out_tokens, (rows or tokens or 0) // 10), 2)
         self._stream, self._position = self._read(), 0
         head: list[Tensor] = []
@@ -94,6 +101,7 @@ class IterableSource(_OwnRows):
             raise InputError(f"the iterable gave only {sum(map(len, head))} rows, too few to fit a whitener")
         first = torch.cat(head)
         super().__init__(first[:wanted], max_norm_ratio)
+        self._content = sum(key for _, key in sizes_and_keys) % 2**64
         self.size = None if rows is None else rows - wanted
         self._held_out_keys = _row_keys(first[:wanted])
         self._numbered = enumerate(self._epochs(itertools.chain([first[wanted:]], self._stream)))
@@ -130,6 +138,10 @@ class IterableSource(_OwnRows):
             self._position = number + 1
             if number >= start and (number - start) % stride == 0:
                 yield chunk
+
+
+def _checksum(rows: Tensor, before: int = 0) -> int:
+    return zlib.crc32(rows.cpu().contiguous().numpy().data, before)
 
 
 def _row_keys(rows: Tensor) -> Tensor:

@@ -64,6 +64,7 @@ class ModelSource:
         self.provenance = Provenance(
             model=self.tap.files.name,
             revision=self.tap.files.revision,
+            model_content=self.tap.files.content,
             module=self.tap.site.module,
             hook_name=self.tap.site.hook_name,
             context=length,

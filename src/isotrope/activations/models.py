@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,12 @@ class ModelFiles:
             return None
         cached = try_to_load_from_cache(self.name, "config.json", revision=self._revision)
         return Path(cached).parent.name if isinstance(cached, str) else self._revision
+
+    @cached_property
+    def content(self) -> str | None:
+        """The fingerprint of a model in a folder."""
+        identity = model_identity(self.name)
+        return identity["content"] if isinstance(identity, dict) else None
 
     def load(self) -> Any:
         import transformers

@@ -18,6 +18,7 @@ class Provenance:
 
     model: str | None = None
     revision: str | None = None
+    model_content: str | None = None
     module: str | None = None
     hook_name: str | None = None
     context: int | None = None

@@ -1,7 +1,7 @@
 """One layer of one model, with all that the SAEs scored on it share."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,6 @@ from torch import Tensor
 from isotrope.activations.calibration import calibrate
 from isotrope.activations.exclusion import Exclusion, TokenCounts
 from isotrope.activations.mixed_precision import FLOAT32, PRECISIONS, reduced_precisions
-from isotrope.activations.models import model_identity
 from isotrope.activations.sites import find_site
 from isotrope.activations.tap import Tap
 from isotrope.config import EvalConfig
@@ -20,7 +19,7 @@ from isotrope.errors import InputError, explained
 from isotrope.evaluation.cache import ActivationCache, Shard, default_folder
 from isotrope.evaluation.pooling import pool_residual
 from isotrope.evaluation.prepared import PreparedTask
-from isotrope.evaluation.subject import Subject, recorded_layer
+from isotrope.evaluation.subject import DEFAULT_NORM_RATIO, Subject, check_model, recorded_layer
 from isotrope.evaluation.tasks import Task
 from isotrope.sae import SAE
 from isotrope.storage import digest, read_json, stamped, write_json
@@ -40,7 +39,7 @@ class Bench:
         self.tap, self.subject, self.config, self._given = tap, subject, config, contexts
         tap.check_context(config.context)
         ladder = [*reduced_precisions(tap.device), FLOAT32] if config.precision == "auto" else [FLOAT32]
-        key = [model_identity(tap.files.name), tap.files.revision, tap.site.module, tap.device.type]
+        key = [tap.files.content or tap.files.name, tap.files.revision, tap.site.module, tap.device.type]
         folder = (config.cache or default_folder()) / digest(
             stamped({"of": key, "in": [p.name for p in ladder]})
         )
@@ -69,11 +68,13 @@ class Bench:
 
     def _calibrate(self) -> dict[str, Any]:
         sample = torch.from_numpy(self._sample)
-        found = calibrate(self.tap, sample, 1.0, reduce=self.config.precision == "auto")
-        d = self.tap.read(sample[:1, :2]).shape[-1]
-        return {"d": d, "median_norm": found.exclusion.max_norm} | asdict(
-            replace(found, exclusion=Exclusion())
-        )
+        found = calibrate(self.tap, sample, DEFAULT_NORM_RATIO, reduce=self.config.precision == "auto")
+        return {
+            "d": self.tap.read(sample[:1, :2]).shape[-1],
+            "median_norm": (found.exclusion.max_norm or 0) / DEFAULT_NORM_RATIO,
+            "precision": found.precision,
+            "halves_suffice": found.halves_suffice,
+        }
 
     def check(self, sae: SAE, name: str) -> None:
         """An SAE on the wrong activations should get an error, not a score."""
@@ -83,11 +84,12 @@ class Bench:
         own = recorded_layer(sae)
         if self.config.transfer:
             return
+        surely_its_model = check_model(sae, name, self.tap.files)
         if own and find_site(self.tap.files.skeleton, own) != self.tap.site:
             raise InputError(
                 f"{name} was trained on {own}, not {self.tap.site.module}; add --transfer if that is meant"
             )
-        if sae.metadata.get("isotrope", {}).get("model"):
+        if surely_its_model:
             return
         x = next(self._kept(self._batches(self._sample[:CONTEXTS_PER_BATCH], "a sample")))
         raw, centred = ((sae(each) - each).square().sum() for each in (x, x - x.mean(1, keepdim=True)))
@@ -95,7 +97,7 @@ class Bench:
             raise InputError(
                 f"{name} expects activations changed by TransformerLens's center_writing_weights"
             )
-        if not (own and sae.metadata.get("model_name")) and raw > (x - x.mean(0)).square().sum():
+        if raw > (x - x.mean(0)).square().sum():
             raise InputError(
                 f"{name} does worse than the mean on {place}; add --transfer if that is its place"
             )

@@ -42,10 +42,11 @@ def score(bench: Bench, saes: Sequence[tuple[str, SAE | Basis]], tasks: Sequence
     config = bench.config
     trained = [sae for _, sae in saes if isinstance(sae, SAE)] if "core" in config.metrics else []
     about = bench.describe(with_core="core" in config.metrics)
+    losses: Iterator[dict[str, Draws]] = iter(())
     if trained:
         note("Splicing SAEs into the model.", config.quiet)
-    batches = bench.core_batches(config.ce_tokens)
-    losses = iter(model_loss(trained, bench.tap, bench.exclusion, batches, config.seed) if trained else ())
+        batches = bench.core_batches(config.ce_tokens)
+        losses = iter(model_loss(trained, bench.tap, bench.exclusion, batches, config.seed))
     for name, sae in saes:
         note(f"Scoring {name}.", config.quiet)
         scores = Scores(

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from isotrope.activations.models import ModelFiles
 from isotrope.config import EvalConfig
 from isotrope.errors import InputError
 from isotrope.formats.common import hub_id
@@ -35,15 +36,31 @@ def subject_of(sae: SAE, name: str, config: EvalConfig) -> Subject:
         )
     if sae.metadata.get("hook_head_index") is not None:
         raise InputError(f"{name} reads a single attention head, which isotrope cannot tap")
-    if own_model and not config.transfer and _short(model) != _short(own_model):
-        raise InputError(f"{name} was trained on {own_model}, not {model}; add --transfer if that is meant")
-    revision = config.revision or (ours.get("revision") if model == own_model else None)
+    # Folders are told apart later, by their content.
+    on_hub = own_model and not any(
+        Path(each).expanduser().is_absolute() or Path(each).exists() for each in (model, own_model)
+    )
+    if own_model and on_hub and not config.transfer and hub_id(model).lower() != own_model.lower():
+        raise _other_model(name, own_model, model)
+    revision = config.revision or (ours.get("revision") if own_model == hub_id(model) else None)
     if config.max_norm_ratio is None and ours.get("model") and not config.transfer:
         return Subject(model, revision, layer, ours["max_norm"], None)
     return Subject(model, revision, layer, None, config.max_norm_ratio or DEFAULT_NORM_RATIO)
 
 
-def _short(model: str) -> str:
-    """A Hub id and a folder of the same name are taken for the same model."""
-    path = Path(model).expanduser()
-    return Path(hub_id((path.resolve() if path.is_dir() else path).name)).name.lower()
+def check_model(sae: SAE, name: str, files: ModelFiles) -> bool:
+    """Refuses a model that is known not to be the SAE's. Returns whether it is known to be."""
+    ours, own = sae.metadata.get("isotrope", {}), sae.metadata.get("model_name")
+    for recorded, found in (ours.get("model_content"), files.content), (ours.get("revision"), files.revision):
+        if recorded and found:
+            if recorded != found:
+                raise _other_model(name, f"{own} ({recorded[:8]})", f"{files.name} ({found[:8]})")
+            return True
+    # All that is left to go by is the name. A folder may be called as its model is on the Hub.
+    if own and Path(hub_id(own)).name.lower() != Path(hub_id(files.name)).name.lower():
+        raise _other_model(name, own, files.name)
+    return False
+
+
+def _other_model(name: str, own: str, given: str) -> InputError:
+    return InputError(f"{name} was trained on {own}, not {given}; add --transfer if that is meant")

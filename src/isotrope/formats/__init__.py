@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
-import huggingface_hub
+import huggingface_hub.constants
 import torch
 
 from isotrope.devices import pick_device
@@ -65,6 +65,8 @@ def _download(source: str, revision: str | None) -> Path:
     repository, inside = "/".join(parts[:2]), PurePosixPath(*parts[2:])
     inside = inside.parent if inside.name in _BY_WEIGHTS else inside
     with explained(f"'{source}' is no local folder, and cannot be fetched from the Hub", Exception):
+        if huggingface_hub.constants.HF_HUB_OFFLINE:
+            return _local(Path(huggingface_hub.snapshot_download(repository, revision=revision), inside))
         files = list(map(PurePosixPath, huggingface_hub.list_repo_files(repository, revision=revision)))
         weights = inside / _only_sae(
             (str(f.relative_to(inside)) for f in files if f.is_relative_to(inside)), source

@@ -38,7 +38,8 @@ def describe(provenance: Provenance, exclusion: Exclusion) -> dict[str, Any]:
     if provenance.model is None:
         return ours
     return ours | {
-        "model_name": provenance.model,
+        # TransformerLens knows GPT-2 by its short id only, which the Hub accepts too.
+        "model_name": provenance.model.removeprefix("openai-community/"),
         "model_class_name": "HookedTransformer"
         if provenance.hook_name != provenance.module
         else "AutoModelForCausalLM",

@@ -94,8 +94,10 @@ class SAE(nn.Module):
 
     def encoder_bias(self, centres_input: bool) -> Tensor:
         """The b_enc that gives the same latents in a format that does, or does not, subtract b_dec."""
-        sign = int(centres_input) - int(self.centres_input)
-        return self.b_enc + sign * (self.b_dec.double() @ self.W_enc.double()).float() if sign else self.b_enc
+        if centres_input == self.centres_input:
+            return self.b_enc
+        shift = (self.b_dec.cpu().double() @ self.W_enc.cpu().double()).float().to(self.device)
+        return self.b_enc + shift if centres_input else self.b_enc - shift
 
     def _checked(self, values: Any, size: int, what: str) -> Tensor:
         values = torch.as_tensor(values).to(self.W_enc)

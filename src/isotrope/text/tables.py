@@ -3,6 +3,7 @@
 import csv
 import itertools
 import json
+import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ Row = dict[str, Any]
 MAX_ROW = 2**27
 MAX_JSON_BYTES = 2**30
 HEADER_WITHIN = 50
+_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 _UNREADABLE = OSError, EOFError, ValueError, csv.Error, zlib.error, ZstdError
 
 
@@ -82,6 +84,8 @@ def _csv_rows(path: Path, wanted: Sequence[str]) -> Iterator[Row]:
         separator, header = found
         # People write "a, b" by hand, and then the header shows it.
         spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
+        if separator == "\t" and len(header) > 1:
+            lines = _with_stray_quotes_escaped(lines, len(header))
         reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=spaced)
         try:
             for cells in reader:
@@ -91,6 +95,22 @@ def _csv_rows(path: Path, wanted: Sequence[str]) -> Iterator[Row]:
                     yield dict(itertools.zip_longest(header, cells[: len(header)]))
         except csv.Error as error:
             raise InputError(f"{path}, line {len(top) + reader.line_num}: {error}") from None
+
+
+def _with_stray_quotes_escaped(lines: Iterator[str], columns: int) -> Iterator[str]:
+    """Many tab-separated files quote nothing, and there a text that opens with a quote would swallow rows.
+
+    Such a file shows itself by having one row on every line.
+    """
+    head = list(itertools.islice(lines, 10_000))
+    row_per_line = all(line.count("\t") == columns - 1 for line in head if line.strip())
+    for line in itertools.chain(head, lines):
+        cells = line.rstrip("\r\n").split("\t")
+        if row_per_line and len(cells) == columns:
+            line = "\t".join(
+                cell if _QUOTED.fullmatch(cell) else '"' + cell.replace('"', '""') + '"' for cell in cells
+            )
+        yield line
 
 
 def _parquet_rows(path: Path, _wanted: Sequence[str]) -> Iterator[Row]:

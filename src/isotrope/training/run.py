@@ -43,10 +43,10 @@ class Run:
         self.figures: dict[str, float] = {}
         self._metadata = saelens.describe(source.provenance, source.exclusion)
         self._log_every = max(min(recipe.steps // 100, STEPS_AHEAD), 1)
-        self._snapshots = {max(tokens // recipe.batch_size, 1): tokens for tokens in config.snapshots}
+        self._snapshots = {tokens: max(tokens // recipe.batch_size, 1) for tokens in config.snapshots}
         if min(recipe.width, recipe.batch_size) < self.world.size:
             raise InputError(f"--width and --batch-size must be at least the {self.world.size} processes")
-        if self._snapshots and max(self._snapshots) > recipe.steps:
+        if self._snapshots and max(self._snapshots.values()) > recipe.steps:
             raise InputError(f"--snapshots {max(config.snapshots):,} lies past the end of the run")
 
     def has_checkpoint(self) -> bool:
@@ -70,8 +70,8 @@ class Run:
     def step(self, z: Tensor, cursor: Cursor) -> None:
         self.trainer.step(z)
         self.cursor, done = cursor, self.trainer.steps_done
-        if done in self._snapshots:
-            self._save(self.config.out / "snapshots" / str(self._snapshots[done]))
+        for tokens in (tokens for tokens, step in self._snapshots.items() if step == done):
+            self._save(self.config.out / "snapshots" / str(tokens))
         if done % self._log_every == 0 or done == self.recipe.steps:
             self._log()
             if any(self.world.gather(time.monotonic() - self._saved_at > self.config.checkpoint_seconds)):

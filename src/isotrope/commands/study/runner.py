@@ -86,7 +86,10 @@ class Runner:
             self._isolating(runs[len(runs) // 2 :], action)
 
     def _scores_path(self, run: PlannedRun, snapshot: int | None) -> Path:
-        return self.out / "scores" / run.name / f"{snapshot or 'final'}-{self._key}.json"
+        """Named by the training's settings too, which include the data's content, in case it is redone."""
+        record = run.options.out / RECORD
+        key = digest([self._key, record.exists() and read_json(record)["settings"]])[:8]
+        return self.out / "scores" / run.name / f"{snapshot or 'final'}-{key}.json"
 
     def _unscored(self, run: PlannedRun) -> dict[str, Path]:
         """Where scores are missing, and the SAE for each."""
@@ -128,16 +131,11 @@ class Runner:
         record = read_json(run.options.out / RECORD)
         for snapshot in *sorted(run.options.snapshots), None:
             scores = check_version(read_json(path := self._scores_path(run, snapshot)), path)
-            # Without the core metrics, training's own held-out figures stand in.
-            own = {
-                key: dict.fromkeys(("value", "low", "high"), record["scores"][key])
-                for key in ("l0",)
-                if not snapshot
-            }
-            result.final = result.by_tokens[snapshot or record["tokens"]["trained_on"]] = (
-                own | scores["metrics"]
-            )
+            result.final = result.by_tokens[snapshot or record["tokens"]["trained_on"]] = scores["metrics"]
             result.skipped = scores["skipped"]
+        # Without the core metrics, training's own held-out L0 stands in.
+        l0 = record["scores"]["l0"]
+        result.final.setdefault("l0", {"value": l0, "low": l0, "high": l0})
         result.recipe = record["recipe"]
         if record["recipe"]["whiten"]:
             result.spectrum = read_tensors(run.options.out / WHITENER)["variances"].numpy()
