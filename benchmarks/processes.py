@@ -47,6 +47,4 @@ distributed.all_gather = lambda parts, own: sizes.append(own.nbytes * len(parts)
 trainer.step(trainer.whiten(batches[1]))
 held = max(ranks.gather(memory() - before))
 if ranks.leads:
-    print(
-        f"{ranks.size} processes: {sum(sizes) / 1e6:.1f} MB a step in {len(sizes)} exchanges, {held / 1e9:.2f} GB a rank"
-    )
+    print(f"{ranks.size} processes: {sum(sizes) / 1e6:.1f} MB a step, {held / 1e9:.2f} GB a rank")

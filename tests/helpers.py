@@ -1,4 +1,3 @@
-import json
 from importlib.util import find_spec
 
 import pytest
@@ -64,11 +63,6 @@ def random_sae(kind="topk", d=16, width=48, seed=0, metadata=None, centres_input
     )
     rule = {"topk": TopK(5), "relu": Relu(), "jumprelu": JumpRelu(threshold.abs())}[kind]
     return SAE(rule, W_enc, b_enc, W_dec, b_dec, metadata, centres_input)
-
-
-def write_rows(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
 
 
 def contents(folder):

@@ -4,60 +4,73 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from isotrope.config import (
+    BrowseConfig,
     CollectConfig,
     DemoConfig,
     EvalConfig,
     ExportConfig,
     LandscapeConfig,
+    PushConfig,
     StudyConfig,
     TrainConfig,
 )
 from isotrope.errors import InputError
 
 if TYPE_CHECKING:
+    from isotrope.commands.browse import browse
     from isotrope.commands.collect import collect
     from isotrope.commands.demo import demo
     from isotrope.commands.evaluate import evaluate
     from isotrope.commands.export import export
     from isotrope.commands.landscape import landscape
+    from isotrope.commands.push import push
     from isotrope.commands.study import run_study
     from isotrope.commands.train import train, train_many
     from isotrope.formats import load
     from isotrope.kernels import SparseCode
     from isotrope.sae import SAE
+    from isotrope.splicing import splice
 
 # Imported on first use: torch takes seconds to load, and `isotrope --help` should not wait for it.
 _HOMES = {
     "SAE": "sae",
     "SparseCode": "kernels",
+    "browse": "commands.browse",
     "collect": "commands.collect",
     "demo": "commands.demo",
     "evaluate": "commands.evaluate",
     "export": "commands.export",
     "landscape": "commands.landscape",
     "load": "formats",
+    "push": "commands.push",
     "run_study": "commands.study",
+    "splice": "splicing",
     "train": "commands.train",
     "train_many": "commands.train",
 }
 __all__ = [
     "SAE",
+    "BrowseConfig",
     "CollectConfig",
     "DemoConfig",
     "EvalConfig",
     "ExportConfig",
     "InputError",
     "LandscapeConfig",
+    "PushConfig",
     "SparseCode",
     "StudyConfig",
     "TrainConfig",
+    "browse",
     "collect",
     "demo",
     "evaluate",
     "export",
     "landscape",
     "load",
+    "push",
     "run_study",
+    "splice",
     "train",
     "train_many",
 ]

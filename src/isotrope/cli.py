@@ -27,6 +27,8 @@ COMMANDS = {
     "train": Command("train", config.TrainConfig),
     "eval": Command("evaluate", config.EvalConfig, _SAE | {"nargs": "+"}),
     "export": Command("export", config.ExportConfig, _SAE),
+    "push": Command("push", config.PushConfig, _SAE),
+    "browse": Command("browse", config.BrowseConfig, _SAE | {"nargs": "+"}),
     "study": Command("run_study", config.StudyConfig, {"metavar": "FILE", "help": "The study, in TOML."}),
     "landscape": Command("landscape", config.LandscapeConfig),
 }
@@ -44,7 +46,7 @@ def _add_options(parser: argparse.ArgumentParser, options: type[config.Config]) 
     for name, field in sorted(options.model_fields.items(), key=lambda item: item[0] not in _MAIN_OPTIONS):
         name, kind, text = field.alias or name, field.annotation, field.description or ""
         settings: dict[str, Any] = {"required": field.is_required(), "default": argparse.SUPPRESS}
-        if get_origin(kind) is tuple:
+        if tuple in map(get_origin, (kind, *get_args(kind))):
             settings |= {"nargs": "+", "action": "extend"}
             kind = get_args(kind)[0]
         if kind is bool:

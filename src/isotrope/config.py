@@ -42,6 +42,10 @@ def _as_tuple(value: Any) -> Any:
     return tuple(value) if isinstance(value, list | tuple) else (value,)
 
 
+def _one_or_many(value: Any) -> Any:
+    return value[0] if isinstance(value, list | tuple) and len(value) == 1 else value
+
+
 def _index_or_name(value: Any) -> Any:
     return int(value) if isinstance(value, str) and re.fullmatch(r"-?\d+", value) else value
 
@@ -135,16 +139,26 @@ class SourceOptions(ModelOptions):
 class CollectConfig(SourceOptions):
     """Run a model over text and store one layer's activations."""
 
+    layer: Annotated[Layer | tuple[Layer, ...] | None, BeforeValidator(_one_or_many)] = None  # type: ignore[assignment]
+    """The block whose output is read, counted from 0, or the name of any module; or several, in one pass."""
     tokens: Count
     """How many activations to store."""
     out: Folder
-    """The folder to write."""
+    """The folder to write. Several layers each get a folder in it, such as layer-8."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.model is None or self.layer is None:
+        if self.model is None or self.layer in (None, ()):
             raise ValueError("give --model and --layer")
         return self
+
+    def per_layer(self) -> list[Self]:
+        if not isinstance(layers := self.layer, tuple):
+            return [self]
+        return [
+            self.of(self, {"layer": each, "out": self.out / f"layer-{each}"})
+            for each in dict.fromkeys(layers)
+        ]
 
 
 class SaeOptions(Config):
@@ -158,6 +172,8 @@ class SaeOptions(Config):
     """ReLU: a fixed L1 penalty."""
     l0: Positive | None = None
     """The mean number of latents per token to aim at. ReLU steers its penalty to it."""
+    init: Name | None = None
+    """Fine-tune this SAE, ours or a peer's. Architecture, width and sparsity default to its own."""
     whitening: Literal["pca", "none"] = "pca"
     """Whether the SAE trains on whitened activations."""
     whitener_tokens: Count | None = None
@@ -176,6 +192,8 @@ class SaeOptions(Config):
         given = self.changed("k", "l1", "l0")
         if len(given) > 1:
             raise ValueError(f"{' and '.join(given)} both set the sparsity; give one")
+        if self.init and "arch" not in self.model_fields_set:
+            return self
         if self.arch == "topk" and self.l1:
             raise ValueError("--l1 needs --arch relu")
         if self.arch == "topk" and self.l0 and self.l0 % 1:
@@ -187,6 +205,10 @@ class SaeOptions(Config):
         return self
 
 
+# Options of `train` that do not change its result.
+INCIDENTAL = {"out", "checkpoint_seconds", "log_to", *Runtime.model_fields}
+
+
 class TrainConfig(SourceOptions, SaeOptions):
     """Train an SAE, from a model or from stored activations."""
 
@@ -196,6 +218,8 @@ class TrainConfig(SourceOptions, SaeOptions):
     """Seeds the order of the data apart from --seed, so that several seeds can share one pass."""
     snapshots: Annotated[tuple[Count, ...], BeforeValidator(_as_tuple)] = ()
     """Also save the SAE as it is after each of these token counts, under snapshots/."""
+    log_to: Annotated[tuple[Literal["tensorboard", "wandb"], ...], BeforeValidator(_as_tuple)] = ()
+    """Also send the log there."""
     checkpoint_seconds: Positive = 300.0
     """Time between checkpoints."""
     out: Folder
@@ -257,6 +281,30 @@ class ExportConfig(Config):
 
     format: Literal["saelens", "sparsify", "dictionary_learning"]
     """The format to write."""
+    out: Folder
+    """The folder to write."""
+
+
+class PushConfig(Config):
+    """Upload an SAE to the Hugging Face Hub, with a model card."""
+
+    repo: Annotated[str, Field(pattern=r"^[\w.-]+(/[\w.=-]+)+/?$")]
+    """owner/repository, and optionally a folder in it."""
+    public: bool = False
+    """Let anyone see it. Without this, only a private repository is written."""
+    overwrite: bool = False
+    """Replace files that are already there."""
+
+
+class BrowseConfig(ModelOptions):
+    """Write pages that show what each latent of an SAE means, or of two side by side."""
+
+    max_norm_ratio: Annotated[float, Field(gt=1)] | None = None  # type: ignore[assignment]
+    """Leave out tokens over this multiple of the median norm. If left out: the SAE's own limit, or 10."""
+    tokens: Count = 1_000_000
+    """Tokens to read."""
+    transfer: bool = False
+    """Allow a model or layer other than the SAE's own."""
     out: Folder
     """The folder to write."""
 

@@ -1,5 +1,6 @@
 """The error that bad input raises."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -17,4 +18,6 @@ def explained(context: str, *kinds: type[Exception]) -> Iterator[None]:
         raise
     except kinds as error:
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        # A library's message may quote a request, with its access token or signed query.
+        cause = re.sub(r"hf_\w{20,}|(?<=\?)\S*=\S+|(?<=://)[^/\s]+(?=@)", "***", cause)
         raise InputError(f"{context}: {cause}") from error

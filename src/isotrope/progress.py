@@ -20,7 +20,7 @@ def leads() -> bool:
 class Progress:
     def __init__(self, title: str, total: int, quiet: bool, done: int = 0, unit: str = "tokens") -> None:
         self.title, self.total, self.quiet, self.unit = title, total, quiet, unit
-        self._first, self._status = done, ""
+        self._first, self._done, self._status = done, done, ""
         self._started = self._printed = time.monotonic()
         self._console = Console(stderr=True)
         self._live = self._console.is_interactive or self._console.is_jupyter
@@ -58,9 +58,12 @@ class Progress:
         )
         self._status = status
         self._bar.update(self._task, completed=done, description=status)
-        if not self._live and (now - self._printed > SECONDS_BETWEEN_LINES or done >= self.total):
+        if not self._live and (
+            now - self._printed > SECONDS_BETWEEN_LINES or done >= self.total > self._done
+        ):
             self._printed = now
             note(f"{self.title}  {status}", self.quiet)
+        self._done = done
 
 
 def note(message: str, quiet: bool = False) -> None:

@@ -4,9 +4,8 @@ import transformers
 from helpers import CPU
 
 from isotrope import InputError
-from isotrope.activations import calibration
+from isotrope.activations import calibration, mixed_precision
 from isotrope.activations.from_model import ModelSource
-from isotrope.activations.mixed_precision import BFLOAT16
 from isotrope.activations.tap import Tap
 from isotrope.config import SourceOptions
 from isotrope.whitening import Moments, Whitener
@@ -52,7 +51,7 @@ def test_unknown_layer(tiny_models, layer, message):
 @pytest.fixture
 def with_bfloat16(monkeypatch):
     """Whether or not this processor is fast at it."""
-    monkeypatch.setattr(calibration, "reduced_precisions", lambda _: [BFLOAT16])
+    monkeypatch.setattr(mixed_precision, "fast_dtype", lambda _: torch.bfloat16)
 
 
 @pytest.mark.usefixtures("with_bfloat16")

@@ -1,10 +1,12 @@
 import pytest
 import torch
 from helpers import CPU, contents
+from tiny import write_rows
 
 import isotrope
 from isotrope import InputError
 from isotrope.activations.from_model import ModelSource
+from isotrope.activations.tap import Tap
 from isotrope.commands import collect as module
 from isotrope.config import SourceOptions
 
@@ -61,3 +63,33 @@ def test_truncated_shard_is_named(tmp_path, source):
 def test_a_job_too_large_for_the_disk_is_refused(tmp_path, source):
     with pytest.raises(InputError, match="GB on disk"):
         isotrope.collect(**source, tokens="1e15", out=tmp_path / "store")
+
+
+def test_several_layers_come_from_one_pass(tmp_path, source, monkeypatch):
+    real, passes = Tap._outputs, []
+    monkeypatch.setattr(
+        Tap, "_outputs", lambda tap, tokens, sites: passes.append(tokens.numel()) or real(tap, tokens, sites)
+    )
+    layers, options = [2, "layers.0.mlp.dense_h_to_4h"], source | {"tokens": "40k", "precision": "float32"}
+    stores = isotrope.collect(**options | {"layer": layers}, out=tmp_path)
+    together = sum(passes)
+    for layer in layers:
+        passes.clear()
+        alone = isotrope.collect(**options | {"layer": layer}, out=tmp_path / "alone" / str(layer))
+        assert torch.equal(stores[layer].held_out(), alone.held_out())
+        assert torch.equal(*(next(each.chunks(0, 1, CPU)).rows for each in (stores[layer], alone)))
+    assert together < 1.15 * sum(passes)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        lambda i: {"messages": [{"role": "user", "content": f"w{i} " * 40}]},
+        lambda i: {"input_ids": [0] + [i + 2] * 40},
+    ],
+)
+def test_chats_and_token_ids(tmp_path, source, row):
+    data = write_rows(tmp_path / "data.jsonl", map(row, range(100)))
+    store = isotrope.collect(**source | {"data": data}, tokens="2k", out=tmp_path / "store")
+    assert store.size == 2000
+    assert 1 not in store.held_out_contexts()

@@ -10,6 +10,7 @@ import isotrope
 from isotrope import InputError
 from isotrope.activations.tap import Tap
 from isotrope.report.scores import HEADLINES
+from isotrope.sae import TopK
 
 
 @pytest.fixture
@@ -98,3 +99,12 @@ def test_a_model_is_known_by_its_content(tmp_path, trained, options, tiny_models
     type(model)(model.config).save_pretrained(namesake)
     with pytest.raises(InputError, match="was trained on"):
         isotrope.evaluate(trained, **options, model=namesake)
+
+
+def test_latents_are_never_expanded_for_all_tokens(trained, options, monkeypatch):
+    real, rows = TopK.activate, []
+    monkeypatch.setattr(
+        TopK, "activate", lambda rule, pre: rows.append(pre.numel() // 128) or real(rule, pre)
+    )
+    isotrope.evaluate(trained, **options)
+    assert set(rows) == {1}

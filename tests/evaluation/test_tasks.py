@@ -1,7 +1,7 @@
 import datasets
 import numpy as np
 import pytest
-from helpers import write_rows
+from tiny import write_rows
 
 from isotrope import InputError
 from isotrope.evaluation import saebench_tasks as hub

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import transformers
-from helpers import write_rows
+from tiny import write_rows
 
 from isotrope import InputError
 from isotrope.text.contexts import Contexts, Vocabulary

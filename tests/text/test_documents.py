@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow
 import pytest
 import zstandard
-from helpers import write_rows
 from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import parquet
+from tiny import write_rows
 
 from isotrope import InputError
 from isotrope.text import tables

@@ -90,7 +90,7 @@ def _safetensors(path: Path) -> Array:
         rows = torch.empty(stop - start, shapes[key][1], dtype=dtype)
         with explained(f"cannot read {path}", OSError), path.open("rb") as file:
             file.seek(offset + start * shapes[key][1] * dtype.itemsize)
-            if file.readinto(rows.view(torch.uint8).numpy()) != rows.nbytes:
+            if file.readinto(rows.view(torch.uint8).numpy().data) != rows.nbytes:
                 raise InputError(f"{path} has been cut short")
         return rows
 
@@ -122,7 +122,7 @@ class Blocks:
             array, start = self.arrays[i], int(block - self._firsts[i]) * self.block_rows
             parts.append(array.stored(start, min(start + self.block_rows, array.shape[0])))
             scales.append(array.scale)
-        scale = torch.from_numpy(np.repeat(np.float32(scales), list(map(len, parts))))
+        scale = torch.from_numpy(np.repeat(np.array(scales, np.float32), list(map(len, parts))))
         return torch.cat(parts).to(device).float().mul_(scale.to(device)[:, None])
 
     def shuffled(

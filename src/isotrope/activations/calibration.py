@@ -1,13 +1,14 @@
 """Measures a model once: its norm limit, and the fastest precision that keeps its activations right."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from isotrope.activations.exclusion import Exclusion
-from isotrope.activations.mixed_precision import FLOAT32, reduced_precisions
+from isotrope.activations.mixed_precision import FLOAT32, Precision
 from isotrope.activations.tap import Tap
 from isotrope.whitening import Moments, Whitener
 
@@ -38,8 +39,10 @@ def whitened_error(x: Tensor, exact: Tensor, whitener: Whitener) -> float:
     return float((wrong.norm(dim=1) / whitener.whiten(exact).norm(dim=1)).median())
 
 
-def calibrate(tap: Tap, contexts: Tensor, max_norm_ratio: float, reduce: bool) -> Calibration:
-    """Leaves the tap in the chosen precision."""
+def calibrate(
+    tap: Tap, contexts: Tensor, max_norm_ratio: float, ladder: Sequence[Precision] | None
+) -> Calibration:
+    """Leaves the tap in the first precision of `ladder` that suffices. None rules out all 16-bit numbers."""
     tap.use(FLOAT32)
     d = tap.read(contexts[:1, :2]).shape[-1]
     rows = math.ceil(1.1 * max(SAMPLE_TOKENS, TOKENS_PER_DIMENSION * d) / contexts.shape[1])
@@ -50,10 +53,10 @@ def calibrate(tap: Tap, contexts: Tensor, max_norm_ratio: float, reduce: bool) -
     )
     kept, _ = exclusion.apply(exact, tokens)
     exact = exact[kept]
-    if not reduce or len(exact) < 2 * d:
+    if ladder is None or len(exact) < 2 * d:
         return Calibration(exclusion, FLOAT32.name, 0.0, halves_suffice=False)
     whitener = Whitener.pca(Moments.of([exact]))
-    for precision in [*reduced_precisions(tap.device), FLOAT32]:
+    for precision in [*ladder, FLOAT32]:
         tap.use(precision)
         x = exact if precision is FLOAT32 else tap.read(tokens)[kept]
         error = whitened_error(x, exact, whitener)

@@ -1,7 +1,8 @@
 """Activations straight from a model."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,10 @@ import torch
 from torch import Tensor
 
 from isotrope.activations.calibration import calibrate
-from isotrope.activations.mixed_precision import PRECISIONS
+from isotrope.activations.mixed_precision import PRECISIONS, Precision, reduced_precisions
 from isotrope.activations.models import model_identity
 from isotrope.activations.prefetch import depth_for, prefetched
+from isotrope.activations.sites import find_site
 from isotrope.activations.source import Chunk, Provenance
 from isotrope.activations.tap import Tap
 from isotrope.config import ModelOptions, SourceOptions
@@ -46,18 +48,23 @@ def open_model_and_text(options: SourceOptions) -> tuple[Tap, Contexts]:
 class ModelSource:
     size: int | None = None
 
-    def __init__(self, options: SourceOptions) -> None:
-        self.tap, self.contexts = open_model_and_text(options)
+    def __init__(
+        self,
+        options: SourceOptions,
+        opened: tuple[Tap, Contexts] | None = None,
+        ladder: list[Precision] | None = None,
+    ) -> None:
+        """`opened` and `ladder` stand in for the tap, text and precisions that the options lead to."""
+        self.tap, self.contexts = opened or open_model_and_text(options)
         documents, length = self.contexts.documents, self.contexts.length
         # Shuffled, so that its first rows are a fair sample.
         self._held_out_contexts = np.random.default_rng(options.seed).permutation(
             self.contexts.held_out(length)
         )
-        sample, reduce = self.held_out_contexts(), options.precision == "auto"
+        ladder = reduced_precisions(self.tap.device, options.precision) if ladder is None else ladder
         # All measure, since all have to load the model anyway, and the leader's result holds.
-        self.calibration = world().each(lambda: calibrate(self.tap, sample, options.max_norm_ratio, reduce))[
-            0
-        ]
+        measure = partial(calibrate, self.tap, self.held_out_contexts(), options.max_norm_ratio, ladder)
+        self.calibration = world().each(measure)[0]
         self.tap.use(PRECISIONS[self.calibration.precision])
         self.exclusion = self.calibration.exclusion
         self.d = self.tap.read(self.held_out_contexts()[:1, :2]).shape[-1]
@@ -95,6 +102,24 @@ class ModelSource:
     def held_out_contexts(self) -> Tensor:
         return torch.from_numpy(self._held_out_contexts)
 
+    def held_out_chunks(self) -> Iterator[Tensor]:
+        return (
+            self._chunk(tokens).rows.cpu() for tokens in self.held_out_contexts().split(self._rows_per_chunk)
+        )
+
     def held_out(self) -> Tensor:
-        parts = self.held_out_contexts().split(self._rows_per_chunk)
-        return torch.cat([self._chunk(tokens).rows.cpu() for tokens in parts])
+        return torch.cat(list(self.held_out_chunks()))
+
+
+def sources_side_by_side(layers: Sequence[SourceOptions]) -> list[ModelSource]:
+    """Sources that differ in their layer only. They share the model, and so one precision that suits all."""
+    tap, contexts = open_model_and_text(layers[0])
+    for each in layers:
+        find_site(tap.files.skeleton, each.layer or 0)
+    taps = [tap, *(tap.beside(each.layer or 0) for each in layers[1:])]
+    ladder = reduced_precisions(tap.device, layers[0].precision)
+    while True:
+        sources = [ModelSource(each, (own, contexts), ladder) for each, own in zip(layers, taps, strict=True)]
+        if len({source.calibration.precision for source in sources}) == 1 or not ladder:
+            return sources
+        ladder = ladder[1:]

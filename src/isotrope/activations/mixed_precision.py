@@ -27,8 +27,10 @@ PARTLY_BFLOAT16 = Precision("bfloat16 outside attention", torch.float32, torch.b
 PRECISIONS = {each.name: each for each in (FLOAT32, BFLOAT16, FLOAT16, PARTLY_BFLOAT16)}
 
 
-def reduced_precisions(device: torch.device) -> list[Precision]:
-    """Those that beat float32 on this device, fastest first."""
+def reduced_precisions(device: torch.device, option: str) -> list[Precision] | None:
+    """Those that beat float32 on this device, fastest first; None if --precision forbids them."""
+    if option == "float32":
+        return None
     fast = {torch.bfloat16: fast_dtype(device) == torch.bfloat16, torch.float16: device.type != "cpu"}
     return [each for each in (BFLOAT16, FLOAT16, PARTLY_BFLOAT16) if fast[each.other]]
 

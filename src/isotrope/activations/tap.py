@@ -1,8 +1,9 @@
 """A model run up to one module, or on from it."""
 
+import copy
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property, partial
 from typing import Any
 from unittest.mock import patch
 
@@ -11,21 +12,30 @@ from torch import Tensor
 
 from isotrope.activations.mixed_precision import FLOAT32, Precision, set_precision, swap_layers
 from isotrope.activations.models import ModelFiles
-from isotrope.activations.sites import find_site
+from isotrope.activations.sites import Site, find_site
 from isotrope.errors import InputError
+from isotrope.resources import check_memory
 from isotrope.text.contexts import Vocabulary
 
 
 class _Reached(Exception):
-    """Carries the activations out of the forward pass, which ends there."""
+    """Ends the forward pass."""
 
 
-def _first(output: Any) -> Any:
+def first_of(output: Any) -> Any:
     return output[0] if isinstance(output, tuple | list) else output
 
 
-def _with_first(output: Any, x: Tensor) -> Any:
+def with_first(output: Any, x: Tensor) -> Any:
     return (x, *output[1:]) if isinstance(output, tuple | list) else x
+
+
+def _per_token(output: Any, tokens: Tensor, site: Site) -> Tensor:
+    x = first_of(output)
+    # Some models merge rows and positions inside a block.
+    if not isinstance(x, Tensor) or (x.shape[:-1] not in (tokens.shape, (tokens.numel(),))):
+        raise InputError(f"module '{site.module}' does not give one vector per token")
+    return x.reshape(*tokens.shape, -1).float()
 
 
 class Tap:
@@ -38,11 +48,16 @@ class Tap:
             self.files.tokenizer, self.files.skeleton.get_input_embeddings().weight.shape[0]
         )
         self.device, self._precision = device, FLOAT32
+        # Shared with the taps `beside` this one.
+        self._sites, self._unclaimed = [self.site], dict[Any, Tensor]()
         # On a CPU, intermediate results of this many tokens stay in cache.
         self.batch_tokens = 1024 if device.type == "cpu" else 16_384
 
     @cached_property
     def model(self) -> Any:
+        parameters = sum(each.numel() for each in self.files.skeleton.parameters())
+        check_memory(torch.device("cpu"), 4 * parameters)
+        check_memory(self.device, 2 * parameters)
         model = self.files.load()
         swap_layers(model)
         self._set_precision(model)
@@ -66,38 +81,55 @@ class Tap:
     def _set_precision(self, model: Any) -> None:
         """Blocks after the tap stay in float32, since only the tap's error is measured."""
         if self.site.blocks:
-            last = None if self.site.block is None else self.site.block + 1
+            blocks = [site.block for site in self._sites if site.block is not None]
+            last = max(blocks) + 1 if len(blocks) == len(self._sites) else None
             set_precision(model.get_submodule(self.site.blocks)[:last], self._precision)
 
     @contextmanager
-    def _hooked(self, change: Callable[[Any], Any]) -> Iterator[None]:
-        module = self.model.get_submodule(self.site.module)
+    def _hooked(self, site: Site, change: Callable[[Any], Any]) -> Iterator[None]:
+        module = self.model.get_submodule(site.module)
         with module.register_forward_hook(lambda _module, _inputs, output: change(output)):
             yield
 
+    def beside(self, layer: int | str) -> "Tap":
+        """A tap at another layer of the same model. When both read the same tokens, the model runs once."""
+        self.model  # noqa: B018  # Loaded now, so that both have the one copy.
+        other = copy.copy(self)
+        other.site = find_site(self.files.skeleton, layer)
+        self._sites.append(other.site)
+        return other
+
     def read(self, tokens: Tensor) -> Tensor:
         """[rows, positions] token ids to [rows, positions, d] float32 activations."""
-        rows = max(self.batch_tokens // tokens.shape[1], 1)
-        return torch.cat([self._read(part) for part in tokens.to(self.device).split(rows)])
-
-    def _read(self, tokens: Tensor) -> Tensor:
-        x = _first(self._output(tokens))
-        # Some models merge rows and positions inside a block.
-        if not isinstance(x, Tensor) or (x.shape[:-1] not in (tokens.shape, (tokens.numel(),))):
-            raise InputError(f"module '{self.site.module}' does not give one vector per token")
-        return x.reshape(*tokens.shape, -1).float()
+        key = self._precision, tokens.shape, tokens.cpu().numpy().tobytes()
+        if (key, self.site) not in self._unclaimed:
+            self._unclaimed.clear()
+            parts = tokens.to(self.device).split(max(self.batch_tokens // tokens.shape[1], 1))
+            outputs = [self._outputs(part, self._sites) for part in parts]
+            for site in self._sites:
+                self._unclaimed[key, site] = torch.cat(
+                    [_per_token(each[site], part, site) for each, part in zip(outputs, parts, strict=True)]
+                )
+        return self._unclaimed.pop((key, self.site))
 
     @torch.no_grad()
-    def _output(self, tokens: Tensor) -> Any:
-        def stop(output: Any) -> None:
-            raise _Reached(output)
+    def _outputs(self, tokens: Tensor, sites: list[Site]) -> dict[Site, Any]:
+        outputs = {}
 
-        try:
-            with self._hooked(stop):
-                self.model(input_ids=tokens, use_cache=False)
-        except _Reached as reached:
-            return reached.args[0]
-        raise InputError(f"the model never runs module '{self.site.module}'")
+        def keep(site: Site, output: Any) -> None:
+            if outputs.keys() >= set(sites) - {site}:
+                outputs[site] = output
+                raise _Reached
+            # Later layers may change it in place.
+            outputs[site] = first_of(output).clone()
+
+        with ExitStack() as stack, suppress(_Reached):
+            for site in sites:
+                stack.enter_context(self._hooked(site, partial(keep, site)))
+            self.model(input_ids=tokens, use_cache=False)
+        if missed := [site for site in sites if site not in outputs]:
+            raise InputError(f"the model never runs module '{missed[0].module}'")
+        return outputs
 
     @torch.no_grad()
     def logits(self, tokens: Tensor, x: Tensor) -> Tensor:
@@ -109,10 +141,10 @@ class Tap:
             if block_output is not None:
                 for block in self.model.get_submodule(self.site.blocks)[: (self.site.block or 0) + 1]:
                     stack.enter_context(
-                        patch.object(block, "forward", lambda *_, **__: _with_first(block_output, x))
+                        patch.object(block, "forward", lambda *_, **__: with_first(block_output, x))
                     )
             stack.enter_context(
-                self._hooked(lambda output: _with_first(output, x.reshape(_first(output).shape)))
+                self._hooked(self.site, lambda output: with_first(output, x.reshape(first_of(output).shape)))
             )
             return self.model(input_ids=tokens, use_cache=False).logits
 
@@ -125,12 +157,12 @@ class Tap:
         if not self.site.is_block:
             return None
         tokens = torch.arange(8, device=self.device)[None]
-        output = self._output(tokens)
+        output = self._outputs(tokens, [self.site])[self.site]
         if isinstance(output, tuple | list) and any(extra is not None for extra in output[1:]):
             return None
-        whole = self._logits(tokens, _first(output), None)
+        whole = self._logits(tokens, first_of(output), None)
         try:
-            skipping = self._logits(tokens, _first(output), output)
+            skipping = self._logits(tokens, first_of(output), output)
         except (KeyError, IndexError, TypeError, AttributeError):
             return None
         return output if torch.allclose(skipping, whole, rtol=1e-4, atol=1e-4) else None

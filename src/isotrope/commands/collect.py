@@ -1,65 +1,120 @@
 """`isotrope collect`: run a model over text and store one layer's activations."""
 
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from isotrope.activations.exclusion import TokenCounts
-from isotrope.activations.from_model import ModelSource, text_identity
-from isotrope.activations.source import Chunk, shared_chunks
+from isotrope.activations.from_model import ModelSource, sources_side_by_side, text_identity
+from isotrope.activations.source import shared_chunks
 from isotrope.activations.store import HELD_OUT, RECORD, Store, shard_path, write_shard
 from isotrope.config import CollectConfig, Runtime
 from isotrope.progress import Progress, note
 from isotrope.resources import check_disk
 from isotrope.storage import JobFolder
+from isotrope.world import world
 
 SHARD_BYTES = 2**27
 
 
-def collect(config: CollectConfig | None = None, /, **options: Any) -> Store:
-    """Store activations for `train(activations=...)`. The options are those of `CollectConfig`."""
+class Stores(dict[int | str, Store]):
+    """One store for each layer."""
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.values()))
+
+
+def collect(config: CollectConfig | None = None, /, **options: Any) -> Any:
+    """Store activations for `train(activations=...)`. The options are those of `CollectConfig`.
+
+    Returns the `Store`; for several layers, a dict of them by layer.
+    """
     config = CollectConfig.of(config, options)
-    settings = config.as_json(exclude={"out", *Runtime.model_fields}) | text_identity(config)
-    folder = JobFolder(config.out, RECORD, settings)
-    if not folder.finished:
-        source = ModelSource(config)
-        halves = source.calibration.halves_suffice
-        missing = config.tokens - folder.record.get("counts", {}).get("kept", 0)
-        folder.world.by_leader(lambda: check_disk(config.out, missing * source.d * (2 if halves else 4)))
-        with folder.claimed():
-            if not folder.record:
-                description = {"provenance": asdict(source.provenance), "exclusion": asdict(source.exclusion)}
-                folder.update(config=config.as_json(), **description, shards=0, chunks=0, counts={})
-            _write_shards(folder, source, config)
-            path, tokens = config.out / HELD_OUT, source.held_out_contexts()
-            folder.world.by_leader(lambda: write_shard(path, source.held_out(), halves, tokens=tokens))
-            folder.update(finished=True)
-    store = Store(config.out)
-    if store.counts.kept < config.tokens:
-        note(f"The data ended after {store.counts.kept:,} of the {config.tokens:,} tokens asked for.")
-    return store
+    layers, identity = config.per_layer(), text_identity(config)
+    folders = [
+        JobFolder(each.out, RECORD, each.as_json(exclude={"out", *Runtime.model_fields}) | identity)
+        for each in layers
+    ]
+    if not all(folder.finished for folder in folders):
+        # Finished layers are opened too, so that the precision is the one that they were given.
+        writers = [
+            _Writer(*job, config.tokens) for job in zip(folders, sources_side_by_side(layers), strict=True)
+        ]
+        _write([writer for writer in writers if not writer.folder.finished], config)
+    stores = Stores({each.layer or 0: Store(each.out) for each in layers})
+    if (stored := min(store.counts.kept for store in stores.values())) < config.tokens:
+        note(f"The data ended after {stored:,} of the {config.tokens:,} tokens asked for.")
+    return stores if isinstance(config.layer, tuple) else next(iter(stores.values()))
 
 
-def _write_shards(folder: JobFolder, source: ModelSource, config: CollectConfig) -> None:
-    counts = TokenCounts(**folder.record["counts"])
-    chunks = shared_chunks(partial(source.chunks, epochs=1), folder.record["chunks"], source.tap.device)
-    with Progress("collect", config.tokens, config.quiet, counts.kept) as progress:
-        while counts.kept < config.tokens:
-            shard: list[Chunk] = []
-            for chunk in chunks:
-                rows = chunk.rows[: config.tokens - counts.kept]
-                shard.append(chunk._replace(rows=rows))
-                counts += replace(chunk.counts, kept=len(rows))
-                progress.show(counts.kept)
-                if counts.kept == config.tokens or sum(each.rows.nbytes for each in shard) >= SHARD_BYTES:
-                    break
-            if not shard:
-                return
-            number, rows = folder.record["shards"], torch.cat([each.rows for each in shard])
-            halves = source.calibration.halves_suffice
-            folder.world.by_leader(partial(write_shard, shard_path(folder.path, number), rows, halves))
-            folder.update(
-                shards=number + 1, chunks=folder.record["chunks"] + len(shard), counts=asdict(counts)
+class _Writer:
+    """Writes one layer's shards, a chunk at a time."""
+
+    def __init__(self, folder: JobFolder, source: ModelSource, tokens: int) -> None:
+        self.folder, self.source, self.tokens = folder, source, tokens
+        self.halves = source.calibration.halves_suffice
+
+    def bytes_missing(self) -> int:
+        stored = self.folder.record.get("counts", {}).get("kept", 0)
+        return (self.tokens - stored) * self.source.d * (2 if self.halves else 4)
+
+    def begin(self, config: CollectConfig) -> None:
+        if not self.folder.record:
+            description = {
+                "provenance": asdict(self.source.provenance),
+                "exclusion": asdict(self.source.exclusion),
+            }
+            self.folder.update(config=config.as_json(), **description, shards=0, chunks=0, counts={})
+        self.counts, self.chunk = TokenCounts(**self.folder.record["counts"]), self.folder.record["chunks"]
+        self.done = self.counts.kept == self.tokens
+        self._chunks = shared_chunks(
+            partial(self.source.chunks, epochs=1), self.chunk, self.source.tap.device
+        )
+        self._shard: list[Tensor] = []
+
+    def advance(self) -> None:
+        if chunk := next(self._chunks, None):
+            self._shard.append(chunk.rows[: self.tokens - self.counts.kept])
+            self.counts += replace(chunk.counts, kept=len(self._shard[-1]))
+            self.chunk += 1
+        self.done = not chunk or self.counts.kept == self.tokens
+        if self._shard and (self.done or sum(rows.nbytes for rows in self._shard) >= SHARD_BYTES):
+            number = self.folder.record["shards"]
+            self.folder.world.by_leader(
+                lambda: write_shard(shard_path(self.folder.path, number), torch.cat(self._shard), self.halves)
             )
+            self.folder.update(shards=number + 1, chunks=self.chunk, counts=asdict(self.counts))
+            self._shard = []
+
+
+def _write(writers: list[_Writer], config: CollectConfig) -> None:
+    world().by_leader(lambda: check_disk(config.out, sum(writer.bytes_missing() for writer in writers)))
+    with ExitStack() as stack:
+        for writer in writers:
+            stack.enter_context(writer.folder.claimed())
+            writer.begin(config)
+        _write_shards(writers, config)
+        world().by_leader(lambda: _write_held_out(writers))
+        for writer in writers:
+            writer.folder.update(finished=True)
+
+
+def _write_shards(writers: list[_Writer], config: CollectConfig) -> None:
+    with Progress(
+        "collect", config.tokens, config.quiet, min(each.counts.kept for each in writers)
+    ) as progress:
+        while running := [writer for writer in writers if not writer.done]:
+            # Layers that ask for the same chunk in turn share its pass through the model.
+            min(running, key=lambda writer: writer.chunk).advance()
+            progress.show(min(writer.counts.kept for writer in writers))
+
+
+def _write_held_out(writers: list[_Writer]) -> None:
+    chunks = zip(*(writer.source.held_out_chunks() for writer in writers), strict=True)
+    for writer, rows in zip(writers, zip(*chunks, strict=True), strict=True):
+        tokens = writer.source.held_out_contexts()
+        write_shard(writer.folder.path / HELD_OUT, torch.cat(rows), writer.halves, tokens=tokens)

@@ -1,15 +1,13 @@
 """`isotrope eval`: score SAEs on SAEBench's metrics."""
 
-import copy
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from isotrope.activations.tap import Tap
+from isotrope.commands.given import Given, by_name, opened
 from isotrope.config import EvalConfig
 from isotrope.devices import use_device
 from isotrope.errors import InputError, explained
@@ -20,15 +18,12 @@ from isotrope.evaluation.scoring import PROBE_METRICS, Scores, references, score
 from isotrope.evaluation.subject import Subject, subject_of
 from isotrope.evaluation.task_files import read_task
 from isotrope.evaluation.tasks import Task
-from isotrope.formats import load
 from isotrope.paths import find_files
 from isotrope.report.scores import Evaluation
 from isotrope.sae import SAE
 from isotrope.storage import read_json, write_json
 from isotrope.text.documents import SAMPLE, Documents
 from isotrope.text.tables import READERS, kind_of
-
-Given = SAE | str | os.PathLike[str]
 
 
 def evaluate(
@@ -38,7 +33,7 @@ def evaluate(
     config = EvalConfig.of(config, options)
     if config.json_file:
         _check_output(config.json_file)
-    named = _named(saes)
+    named = by_name(saes)
     places = {name: place for place, name in enumerate(named)}
     scored = Evaluator(config).each(named)
     results = Evaluation(sorted(scored, key=lambda scores: places.get(scores.name, len(places))))
@@ -83,13 +78,7 @@ class Evaluator:
                 yield from score(bench, references(bench, self._load(saes[names[0]])), self._tasks)
 
     def _load(self, given: Given) -> SAE:
-        if not isinstance(given, SAE):
-            sae = load(given, self._device)
-        else:
-            # The caller's SAE stays as it is.
-            sae = copy.deepcopy(given).to(self._device, torch.float32)
-        sae.kernels = self.config.kernels
-        return sae
+        return opened(given, self._device, self.config.kernels)
 
     def _bench_for(self, subject: Subject) -> Bench:
         old = self._bench
@@ -129,15 +118,6 @@ def load_tasks(config: EvalConfig) -> list[Task]:
         for file, name in zip(files, names, strict=True)
     ]
     return tasks + (saebench_tasks(metrics, config.texts_per_class) if "saebench" in config.tasks else [])
-
-
-def _named(saes: Given | Sequence[Given] | Mapping[str, Given]) -> Mapping[str, Given]:
-    if isinstance(saes, Mapping):
-        return saes
-    listed = [saes] if isinstance(saes, SAE | str | os.PathLike) else saes
-    return {
-        f"SAE {i}" if isinstance(each, SAE) else os.fspath(each): each for i, each in enumerate(listed, 1)
-    }
 
 
 def _check_output(path: Path) -> None:

@@ -1,15 +1,14 @@
 """`isotrope export`: write an SAE in a peer library's format."""
 
-import os
 import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
 
+from isotrope.commands.given import Given, opened
 from isotrope.config import ExportConfig
 from isotrope.errors import explained
-from isotrope.formats import dictionary_learning, load, saelens, sparsify
-from isotrope.sae import SAE
+from isotrope.formats import dictionary_learning, saelens, sparsify
 from isotrope.storage import check_unoccupied
 
 _WRITERS = {
@@ -19,11 +18,11 @@ _WRITERS = {
 }
 
 
-def export(sae: SAE | str | os.PathLike[str], config: ExportConfig | None = None, /, **options: Any) -> Path:
+def export(sae: Given, config: ExportConfig | None = None, /, **options: Any) -> Path:
     """The peer's loader gives the same latents and reconstruction. The options are `format` and `out`."""
     config = ExportConfig.of(config, options)
     check_unoccupied(config.out)
-    sae = sae if isinstance(sae, SAE) else load(sae)
+    sae = opened(sae)
     # Written aside first, so that a refusal leaves nothing behind.
     with explained(f"cannot write {config.out}", OSError), tempfile.TemporaryDirectory() as aside:
         _WRITERS[config.format](sae, Path(aside))

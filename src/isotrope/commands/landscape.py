@@ -10,7 +10,7 @@ import numpy as np
 from isotrope.config import LandscapeConfig
 from isotrope.progress import Progress
 from isotrope.report.landscape import draw
-from isotrope.report.scores import aligned
+from isotrope.report.text import aligned
 from isotrope.simulation.claims import CLAIMS, STARTS, measure
 from isotrope.simulation.landscape import Landscape, Mixture, random_dictionary, sparse_sources
 from isotrope.storage import JobFolder, replacing

@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from isotrope.activations.from_arrays import IterableSource
 from isotrope.activations.source import Source
 from isotrope.activations.store import Store
 from isotrope.commands.supply import Supply, is_paths
-from isotrope.config import Runtime, SaeOptions, TrainConfig
+from isotrope.config import INCIDENTAL, SaeOptions, TrainConfig
 from isotrope.devices import fast_dtype, use_device
 from isotrope.errors import InputError
 from isotrope.evaluation.held_out import held_out_scores
@@ -28,12 +28,13 @@ from isotrope.storage import JobFolder, digest
 from isotrope.training.loop import train_together
 from isotrope.training.recipe import make_recipe
 from isotrope.training.run import RECORD, Diverged, Run
+from isotrope.training.trackers import check_installed
 from isotrope.training.trainer import memory_needed
+from isotrope.training.warm_start import inherited
 from isotrope.world import world
 
 # The rest is left for the model and the shuffle buffer.
 MEMORY_SHARE = 0.6
-_NOT_SETTINGS = {"out", "checkpoint_seconds", *Runtime.model_fields}
 _PER_SAE = {"seed", "snapshots", *SaeOptions.model_fields} - {"batch_size", "tokens", "recipe"}
 
 
@@ -92,14 +93,17 @@ def train_many(variants: Iterable[TrainConfig | dict[str, Any]], /, **shared: An
     groups: dict[Supply, list[tuple[TrainConfig, JobFolder]]] = {}
     folders = []
     for config in configs:
-        stream = config.as_json(exclude=_NOT_SETTINGS | _PER_SAE) | {"data_seed": config.order_seed}
+        stream = config.as_json(exclude=INCIDENTAL | _PER_SAE) | {"data_seed": config.order_seed}
         if (key := digest([stream, config.device])) not in supplies:
             if supplies and isinstance(given, Iterator):
                 raise InputError(
                     "an iterator is read once, so its SAEs must share seed, batch size and tokens"
                 )
             supplies[key] = Supply(config, given)
-        settings = config.as_json(exclude=_NOT_SETTINGS) | stream | supplies[key].identity
+        settings = config.as_json(exclude=INCIDENTAL) | stream | supplies[key].identity
+        if config.init:
+            settings["init"] = {"content": load(config.init).checksum()}
+        check_installed(config.log_to)
         folders.append(JobFolder(config.out, RECORD, settings))
         if not folders[-1].finished:
             groups.setdefault(supplies[key], []).append((config, folders[-1]))
@@ -114,6 +118,10 @@ def _train_group(source: Source, jobs: Sequence[tuple[TrainConfig, JobFolder]]) 
     config, ranks = jobs[0][0], world()
     device = use_device(config.device)
     kernels = kernels_for(device, fast_dtype(device, config.precision), config.kernels)
+    sample = cache(lambda: source.held_out()[:2048])
+    jobs = [
+        (inherited(each, load(each.init), sample()) if each.init else each, folder) for each, folder in jobs
+    ]
     runs = [Run(each, folder, make_recipe(each, source.d, source.size), source) for each, folder in jobs]
     untrained = [run for run in runs if not run.folder.record.get("trained")]
     budget = MEMORY_SHARE * ranks.size * min(ranks.gather(memory_of(device)))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from isotrope.activations.calibration import calibrate
 from isotrope.activations.exclusion import Exclusion, TokenCounts
-from isotrope.activations.mixed_precision import FLOAT32, PRECISIONS, reduced_precisions
+from isotrope.activations.mixed_precision import PRECISIONS, reduced_precisions
 from isotrope.activations.sites import find_site
 from isotrope.activations.tap import Tap
 from isotrope.config import EvalConfig
@@ -38,11 +38,9 @@ class Bench:
         """`contexts` replaces the text of `config.data`."""
         self.tap, self.subject, self.config, self._given = tap, subject, config, contexts
         tap.check_context(config.context)
-        ladder = [*reduced_precisions(tap.device), FLOAT32] if config.precision == "auto" else [FLOAT32]
+        self._ladder = reduced_precisions(tap.device, config.precision)
         key = [tap.files.content or tap.files.name, tap.files.revision, tap.site.module, tap.device.type]
-        folder = (config.cache or default_folder()) / digest(
-            stamped({"of": key, "in": [p.name for p in ladder]})
-        )
+        folder = (config.cache or default_folder()) / digest(stamped({"of": key, "in": str(self._ladder)}))
         if not (path := folder / "calibration.json").exists():
             with explained(f"cannot create {folder}", OSError):
                 folder.mkdir(parents=True, exist_ok=True)
@@ -68,7 +66,7 @@ class Bench:
 
     def _calibrate(self) -> dict[str, Any]:
         sample = torch.from_numpy(self._sample)
-        found = calibrate(self.tap, sample, DEFAULT_NORM_RATIO, reduce=self.config.precision == "auto")
+        found = calibrate(self.tap, sample, DEFAULT_NORM_RATIO, self._ladder)
         return {
             "d": self.tap.read(sample[:1, :2]).shape[-1],
             "median_norm": (found.exclusion.max_norm or 0) / DEFAULT_NORM_RATIO,
@@ -111,7 +109,7 @@ class Bench:
             Documents(config.data, config.text_column, config.split),
             self.tap.vocabulary,
             config.context,
-            1024,
+            None,
             config.seed,
         )
         return text.first(-(-config.tokens // config.context))

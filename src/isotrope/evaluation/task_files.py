@@ -1,28 +1,29 @@
 """The user's own task files."""
 
+import hashlib
 import itertools
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from isotrope.errors import InputError
 from isotrope.evaluation.tasks import SPLITS, Pair, Task
 from isotrope.text.tables import read_rows
 
 MAX_CLASSES = 200
-MAX_ROWS = 5_000_000
+MAX_CELLS = 2000
 # No context holds more, so more need not be kept.
 CHARACTERS_PER_TOKEN = 32
 FEWEST = 16, 4  # training and test texts in a class, or in a cell of an SCR pair
 
+Cell = tuple[str, str, str]  # split, label and confound
 # (label, confound) to that cell's training and test texts.
 Cells = dict[tuple[str, str], tuple[list[str], list[str]]]
 
 
 def read_task(path: Path, name: str, per_class: int, context: int, seed: int) -> Task:
-    cells = _split(_read_cells(path, context * CHARACTERS_PER_TOKEN), np.random.default_rng(seed))
+    cells = _sample(_read_rows(path, context * CHARACTERS_PER_TOKEN), per_class, seed)
     sizes = per_class - per_class // 5, per_class // 5
     task = Task(name)
     small = []
@@ -92,10 +93,8 @@ def _label(value: Any) -> str:
     return whole if whole.lstrip("-").isdigit() and fraction in ("0", "00") else text
 
 
-def _read_cells(path: Path, longest: int) -> dict[tuple[str, str], dict[str, list[str]]]:
-    """Sorted, and without repeats, so that row order does not matter and no test text is trained on."""
-    rows: dict[str, tuple[str, str, str]] = {}
-    labels = set()
+def _read_rows(path: Path, longest: int) -> Iterator[tuple[Cell, str]]:
+    labels, cells = set(), set()
     for number, row in enumerate(read_rows(path, ["text"]), 1):
         if not isinstance(text := row["text"] or "", str):
             raise InputError(f"row {number} of {path} has a text that is not a string")
@@ -106,27 +105,30 @@ def _read_cells(path: Path, longest: int) -> dict[tuple[str, str], dict[str, lis
             raise InputError(f"row {number} of {path} has no label; its columns are: {', '.join(row)}")
         if split not in ("", *SPLITS):
             raise InputError(f"row {number} of {path} has the split '{split}'; use train or test")
-        text = text.replace("\r\n", "\n")[:longest]
-        rows[text] = min(rows.get(text, (split, label, confound)), (split, label, confound))
         labels.add(label)
-        if len(labels) > MAX_CLASSES or number > MAX_ROWS:
-            raise InputError(
-                f"{path} is past the limits of a task: {MAX_CLASSES} labels and {MAX_ROWS:,} rows"
-            )
-    if not rows:
+        cells.add((label, confound))
+        if len(labels) > MAX_CLASSES or len(cells) > MAX_CELLS:
+            limits = f"{MAX_CLASSES} labels, and {MAX_CELLS:,} pairs of label and confound"
+            raise InputError(f"{path} is past the limits of a task: {limits}")
+        yield (split, label, confound), text.replace("\r\n", "\n")[:longest]
+    if not labels:
         raise InputError(f"{path} holds no labelled texts")
-    cells: dict[tuple[str, str], dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for text, (split, label, confound) in sorted(rows.items()):
-        cells[label, confound][split].append(text)
+
+
+def _sample(rows: Iterable[tuple[Cell, str]], most: int, seed: int) -> Cells:
+    """Each cell's texts with the lowest hashes: a sample in bounded memory that ignores the rows' order."""
+    kept: dict[Cell, dict[bytes, str]] = defaultdict(dict)
+    for cell, text in rows:
+        kept[cell][hashlib.blake2b(text.encode(errors="replace"), salt=seed.to_bytes(8)).digest()] = text
+        if len(kept[cell]) > 2 * most:
+            kept[cell] = dict(sorted(kept[cell].items())[:most])
+    cells: Cells = defaultdict(lambda: ([], []))
+    seen: set[str] = set()
+    for (split, label, confound), hashed in sorted(kept.items()):
+        # A text counts once, so that none is both trained and tested on.
+        texts = [text for _, text in sorted(hashed.items())[:most] if text not in seen]
+        seen.update(texts)
+        tested = {"train": 0, "test": len(texts), "": len(texts) // 5}[split]
+        cells[label, confound][0].extend(texts[tested:])
+        cells[label, confound][1].extend(texts[:tested])
     return dict(sorted(cells.items()))
-
-
-def _split(cells: dict[tuple[str, str], dict[str, list[str]]], rng: np.random.Generator) -> Cells:
-    """Shuffle each cell. A fifth of the texts without a split of their own are for testing."""
-    split: Cells = {}
-    for key, cell in cells.items():
-        train, test, free = (
-            [cell[name][i] for i in rng.permutation(len(cell[name]))] for name in (*SPLITS, "")
-        )
-        split[key] = train + free[len(free) // 5 :], test + free[: len(free) // 5]
-    return split

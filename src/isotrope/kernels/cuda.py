@@ -54,7 +54,7 @@ class TritonKernels(PortableKernels):
     def _decode(self, code: SparseCode, decoder: Tensor, *loss: Tensor) -> tuple[Tensor, Tensor]:
         tokens, d = len(code.offsets) - 1, decoder.shape[1]
         out, d_pre = decoder.new_empty(tokens, d), torch.empty_like(code.values)
-        given = [each.contiguous() for each in loss] or [None] * 3
+        given: list[Any] = [each.contiguous() for each in loss] or [None] * 3
         triton_rows.reconstruct[tokens,](
             code.offsets,
             code.latents,

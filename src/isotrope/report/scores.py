@@ -7,6 +7,7 @@ from typing import Any
 
 from isotrope.evaluation.intervals import Estimate
 from isotrope.evaluation.scoring import Scores
+from isotrope.report.text import aligned
 from isotrope.storage import stamped
 
 # The paper's five.
@@ -61,8 +62,3 @@ def _table(results: Sequence[Scores]) -> str:
         if any(key in scores.metrics for scores in results):
             rows.append([label, *(_cell(key, scores.metrics.get(key)) for scores in results)])
     return aligned(rows)
-
-
-def aligned(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -4,7 +4,6 @@ import base64
 import csv
 import io
 import math
-import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ import jinja2
 
 from isotrope.report import study_figures, wording
 from isotrope.report.scores import HEADLINES, LABELS
+from isotrope.report.text import plain_markdown
 from isotrope.storage import write_text
 from isotrope.study.plan import Plan
 from isotrope.study.results import RunResult
@@ -77,7 +77,7 @@ def write_report(plan: Plan, results: list[RunResult], out: Path) -> StudyReport
         )
         environment.filters |= {
             "inlined": lambda path: base64.b64encode(path.read_bytes()).decode(),
-            "plain": _plain_markdown,
+            "plain": plain_markdown,
         }
         write_text(
             out / name, environment.get_template(f"{name}.jinja").render(title=plan.title, sections=sections)
@@ -179,7 +179,3 @@ def _inert(value: Any) -> Any:
     if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
         return "'" + value
     return "" if isinstance(value, float) and math.isnan(value) else value
-
-
-def _plain_markdown(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&$#~])", r"\\\1", " ".join(text.split()))

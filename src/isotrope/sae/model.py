@@ -1,5 +1,6 @@
 """The trained SAE. It takes raw activations and gives raw activations back."""
 
+import zlib
 from dataclasses import replace
 from typing import Any, Literal, overload
 
@@ -99,6 +100,12 @@ class SAE(nn.Module):
         shift = (self.b_dec.cpu().double() @ self.W_enc.cpu().double()).float().to(self.device)
         return self.b_enc + shift if centres_input else self.b_enc - shift
 
+    def checksum(self) -> int:
+        total = zlib.crc32(repr(self.rule).encode())
+        for tensor in self.state_dict().values():
+            total = zlib.crc32(tensor.float().cpu().contiguous().numpy().data, total)
+        return total
+
     def _checked(self, values: Any, size: int, what: str) -> Tensor:
         values = torch.as_tensor(values).to(self.W_enc)
         if values.shape[-1:] != (size,):
@@ -106,16 +113,17 @@ class SAE(nn.Module):
         return values
 
 
+def _times(rows: Tensor, matrix: Tensor) -> Tensor:
+    """In float64, a part at a time."""
+    out = torch.empty(rows.shape)
+    for part, result in zip(rows.split(4096), out.split(4096), strict=True):
+        result.copy_(part.cpu().double() @ matrix)
+    return out
+
+
 def fold(sae: SAE, whitener: Whitener) -> SAE:
     """From an SAE on whitened activations, the one that gives the same latents for raw activations."""
-
-    def times(rows: Tensor, matrix: Tensor) -> Tensor:
-        out = torch.empty(rows.shape)
-        for part, result in zip(rows.split(4096), out.split(4096), strict=True):
-            result.copy_(part.cpu().double() @ matrix)
-        return out
-
-    W_enc, W_dec = times(sae.W_enc.T, whitener.matrix).T, times(sae.W_dec, whitener.inverse.T)
+    W_enc, W_dec = _times(sae.W_enc.T, whitener.matrix).T, _times(sae.W_dec, whitener.inverse.T)
     b = sae.b_dec.cpu().double()
     # No raw b_dec maps to a bias along a dropped direction, so that part moves into b_enc.
     dropped = whitener.gains == 0
@@ -123,3 +131,14 @@ def fold(sae: SAE, whitener: Whitener) -> SAE:
     folded = SAE(sae.rule, W_enc, b_enc.float(), W_dec, whitener.dewhiten(b).float(), sae.metadata)
     folded.whitener = whitener
     return folded
+
+
+def unfold(sae: SAE, whitener: Whitener) -> SAE:
+    """The reverse of `fold`, up to what the whitener drops."""
+    W_enc, W_dec = _times(sae.W_enc.T, whitener.inverse).T, _times(sae.W_dec, whitener.matrix.T)
+    b_dec = sae.b_dec.cpu().double()
+    b = whitener.whiten(b_dec)
+    b_enc = (
+        sae.encoder_bias(centres_input=True).cpu() + (whitener.dewhiten(b) - b_dec).float() @ sae.W_enc.cpu()
+    )
+    return SAE(sae.rule, W_enc, b_enc, W_dec, b.float(), sae.metadata)

@@ -105,7 +105,6 @@ class Objective(Protocol):
     """An architecture in training."""
 
     rule: Rule
-    unit_decoder: bool  # whether decoder rows are held at norm 1
     state: dict[str, Tensor]  # saved in checkpoints
 
     def prepare(self, idle: Tensor, tokens_ahead: int, world: World) -> None:

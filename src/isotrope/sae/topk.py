@@ -66,8 +66,6 @@ class Revival:
 
 
 class TopKObjective:
-    unit_decoder = True
-
     def __init__(self, k: int, width: int, dead_after: int) -> None:
         self.k, self.width = k, width
         self.rule: Rule = TopK(k)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from isotrope.config import CollectConfig, EvalConfig, Runtime, SourceOptions, TrainConfig
+from isotrope.config import INCIDENTAL, CollectConfig, EvalConfig, Runtime, SourceOptions, TrainConfig
 from isotrope.errors import InputError, explained
 from isotrope.storage import digest
 from isotrope.training.recipe import text_options
@@ -21,8 +21,7 @@ _TABLES = "source", "store", "train", "grid", "compare", "eval"
 _NOT_FOR_EVAL = {"out", "model", "layer", "json", "references", "transfer"}
 _TEXT_OPTIONS = "data", "split", "text_column", "context", "held_out_tokens", "data_seed", "recipe"
 # For these a list is the value, not an axis of the grid.
-_LISTS = "data", "snapshots"
-_NOT_IN_NAME = {"out", "checkpoint_seconds", *Runtime.model_fields}
+_LISTS = "data", "snapshots", "log_to"
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,8 @@ class PlannedRun:
         if self.store is None:
             return self.options
         own = self.options.model_dump(
-            exclude=set(SourceOptions.model_fields) - {"seed", "precision", *Runtime.model_fields}
+            exclude_unset=True,
+            exclude=set(SourceOptions.model_fields) - {"seed", "precision", *Runtime.model_fields},
         )
         return TrainConfig.of(own, {"activations": self.store.out})
 
@@ -143,14 +143,14 @@ def _run(options: dict[str, Any], store: dict[str, Any], folder: Path, out: Path
     place, collected = f"{Path(written.model).name}-{written.layer}", None
     if store:
         given: dict[str, Any] = text_options(written).model_dump() | {"seed": 0} | store
-        key = digest(CollectConfig(**given, out=out).as_json(exclude=_NOT_IN_NAME, chosen=True))
+        key = digest(CollectConfig(**given, out=out).as_json(exclude=INCIDENTAL, chosen=True))
         collected = CollectConfig(
             **_located(given, folder), out=out / "activations" / _slug(f"{place}-{key[:6]}")
         )
     sparsity = "".join(
         f"-{name}={value:g}" for name in ("k", "l1", "l0") if (value := getattr(written, name))
     )
-    key = digest([written.as_json(exclude=_NOT_IN_NAME, chosen=True), collected and collected.out.name])
+    key = digest([written.as_json(exclude=INCIDENTAL, chosen=True), collected and collected.out.name])
     shape = f"{written.arch}-{written.width or 'auto'}{sparsity}"
     name = _slug(f"{place}-{shape}-{written.whitening}-seed{written.seed}-{key[:6]}")
     config = TrainConfig.of(written, _located(options, folder) | {"out": out / "runs" / name})
@@ -174,4 +174,6 @@ def _located(options: dict[str, Any], folder: Path) -> dict[str, Any]:
         found = isinstance(value, str) and next(glob.iglob(value, root_dir=folder, recursive=True), None)
         return str((folder / value).resolve()) if found else value
 
-    return options | {key: locate(options[key]) for key in ("data", "tasks", "model") if key in options}
+    return options | {
+        key: locate(options[key]) for key in ("data", "tasks", "model", "init") if key in options
+    }

@@ -15,6 +15,7 @@ from isotrope.text.shuffling import shuffled
 CHARACTERS_PER_TOKEN = 4
 BUFFERED_CHARACTERS = 2**26
 BUFFERED_TOKENS = 2**18
+TOKENISED_AT_ONCE = 2**18  # characters
 
 
 def _characters(document: Document) -> int:
@@ -61,17 +62,26 @@ class Contexts:
     """Rows of token ids. Each opens with BOS, and BOS stands between documents."""
 
     def __init__(
-        self, documents: Documents, vocabulary: Vocabulary, length: int, held_out_tokens: int, seed: int
+        self,
+        documents: Documents,
+        vocabulary: Vocabulary,
+        length: int,
+        held_out_tokens: int | None,
+        seed: int,
     ) -> None:
         self.documents, self.vocabulary, self.length, self.seed = documents, vocabulary, length, seed
-        # Whole documents are held out, by content, so that no copy of one is trained on in any epoch.
-        head = list(_first(self._shuffled(epoch=0), 10 * held_out_tokens * CHARACTERS_PER_TOKEN))
+        self._held_out = self._set_aside(held_out_tokens) if held_out_tokens else []
+        self._held_out_keys = set(map(_key, self._held_out))
+
+    def _set_aside(self, tokens: int) -> list[Document]:
+        """Whole documents, known by their content, so that no copy of one is trained on in any epoch."""
+        head = list(_first(self._shuffled(epoch=0), 10 * tokens * CHARACTERS_PER_TOKEN))
         if not head:
-            raise InputError(f"{documents.name} holds no text")
+            raise InputError(f"{self.documents.name} holds no text")
         held_out = list(_first(head, sum(map(_characters, head)) // 10))
-        self._held_out, self._held_out_keys = held_out, set(map(_key, held_out))
-        if self._held_out_keys.issuperset(map(_key, head)):
-            raise InputError(f"{documents.name} has too little text to set some aside for scoring")
+        if set(map(_key, held_out)).issuperset(map(_key, head)):
+            raise InputError(f"{self.documents.name} has too little text to set some aside for scoring")
+        return held_out
 
     def held_out(self, length: int) -> np.ndarray:
         """[rows, length], in the order packed."""
@@ -105,7 +115,7 @@ class Contexts:
         opener, room = np.array([self.vocabulary.opener]), length - 1
         documents = iter(documents)
         rest = opener[:0]
-        while group := list(_first(documents, 2**18)):
+        while group := list(_first(documents, TOKENISED_AT_ONCE)):
             rest = np.concatenate(
                 [rest, *(part for ids in self.vocabulary.encode(group) for part in (ids, opener))]
             )

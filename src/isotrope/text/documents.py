@@ -1,6 +1,8 @@
 """Documents from local files or a streamed Hub data set."""
 
+import itertools
 import re
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,7 @@ COLUMNS = ("text", "input_ids", "tokens", "messages")
 _PLAIN_TEXT = (".txt", ".text", ".md", ".rst")
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[sc]e)(\..*)?|(dataset_\w+|state|sae_lens)\.json", re.IGNORECASE)
 _OPEN_FILES = 32
+RETRY_SECONDS = 5, 60
 
 
 def _is_data(path: Path) -> bool:
@@ -59,8 +62,20 @@ class Documents:
         name, _, subset = self.name.partition(":")
         with explained(f"'{self.name}' is no local file, and cannot be streamed from the Hub", Exception):
             stream = datasets.load_dataset(name, subset or None, split=self.split, streaming=True)
+        seed, done, waits = int(rng.integers(2**31)), 0, iter(RETRY_SECONDS)
         with explained(f"streaming {self.name} failed", Exception):
-            yield from stream.shuffle(seed=int(rng.integers(2**31)), buffer_size=1)
+            while True:
+                try:
+                    # Reading again from the start is slow, but gives the same rows. `datasets` retries first.
+                    for row in itertools.islice(stream.shuffle(seed=seed, buffer_size=1), done, None):
+                        done, waits = done + 1, iter(RETRY_SECONDS)
+                        yield row
+                    return
+                except Exception:
+                    # A stream that never gave a row is more likely wrong than cut off.
+                    if not done or (wait := next(waits, None)) is None:
+                        raise
+                    time.sleep(wait)
 
     def _read(self, path: Path, longest: int) -> Iterator[Document]:
         if kind_of(path) in READERS:

@@ -7,7 +7,7 @@ from dataclasses import asdict, fields
 from pathlib import Path
 
 from isotrope.activations.batches import Cursor
-from isotrope.errors import explained
+from isotrope.errors import InputError, explained
 from isotrope.kernels import PortableKernels
 from isotrope.storage import check_version, open_tensors, read_json, stamped, write_json, write_tensors
 from isotrope.training.recipe import Recipe
@@ -47,6 +47,13 @@ def save_checkpoint(folder: Path, trainer: Trainer, cursor: Cursor) -> None:
 
 
 def load_checkpoint(folder: Path, recipe: Recipe, kernels: PortableKernels) -> tuple[Trainer, Cursor]:
+    try:
+        return _load(folder, recipe, kernels)
+    except InputError as error:
+        raise InputError(f"{error}; restore {folder}, or delete it to start over") from None
+
+
+def _load(folder: Path, recipe: Recipe, kernels: PortableKernels) -> tuple[Trainer, Cursor]:
     index = check_version(read_json(folder / INDEX), folder / INDEX)
     with open_tensors(folder / index["parts"][0][0]) as file:
         whitener = Whitener(

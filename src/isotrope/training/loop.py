@@ -11,6 +11,7 @@ from torch import Tensor
 
 from isotrope.activations.batches import Batches, Cursor
 from isotrope.errors import InputError
+from isotrope.formats import load
 from isotrope.kernels import PortableKernels
 from isotrope.progress import Progress, note
 from isotrope.training.checkpoint import load_checkpoint
@@ -19,6 +20,7 @@ from isotrope.training.recipe import check_whitener_sample
 from isotrope.training.run import Diverged, Run
 from isotrope.training.space import Space
 from isotrope.training.trainer import STEPS_AHEAD, Trainer
+from isotrope.training.warm_start import start_from
 from isotrope.whitening import Moments
 from isotrope.world import world
 
@@ -38,6 +40,7 @@ def train_together(runs: Sequence[Run], batches: Batches, kernels: PortableKerne
                 run.begin(fresh.pop(run), Cursor())
             else:
                 run.begin(*load_checkpoint(run.checkpoint_folder, run.recipe, kernels))
+            stack.enter_context(run.tracked())
         first = min(live, key=lambda run: run.trainer.steps_done)
         start, failures, interrupts = first.trainer.steps_done, list[Diverged](), Interrupts(world())
         if start:
@@ -117,7 +120,10 @@ def _fresh_trainers(runs: Sequence[Run], batches: Batches, kernels: PortableKern
             # Eigenvectors may differ in sign from one machine to the next.
             spaces[key] = world().by_leader(fit)
         trainers[run] = Trainer(recipe, spaces[key], kernels)
-        trainers[run].initialise(batches.first_window(), run.config.seed)
+        if run.config.init:
+            start_from(trainers[run], load(run.config.init))
+        else:
+            trainers[run].initialise(batches.first_window(), run.config.seed)
     return trainers
 
 

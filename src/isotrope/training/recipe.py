@@ -15,6 +15,7 @@ class Recipe:
     arch: str
     paper: bool
     whiten: bool
+    unit_decoder: bool  # whether decoder rows are held at norm 1
     width: int
     l0: float | None  # TopK's k, or the target of a steered penalty
     batch_size: int
@@ -69,15 +70,18 @@ def make_recipe(options: SaeOptions, d: int, stored: int | None = None) -> Recip
         rate = min(0.05, 1 / math.sqrt(steps))
         # The default recipe's inputs have norm √d. Its λ is stated for norm 1, as the loss is.
         penalty = PenaltyPlan(options.l1 or 0.1, ramp, l0, rate, unit=1.0 if paper else d**-0.5)
+    lr = _default_lr(options.arch, d, width, batch, steps) / (4 if options.init else 1)
     return Recipe(
         arch=options.arch,
         paper=paper,
         whiten=options.whitening == "pca",
+        # Normalising an existing TopK SAE's rows in a new space would change which latents win.
+        unit_decoder=not (paper if options.arch == "relu" else options.init),
         width=width,
         l0=l0,
         batch_size=batch,
         steps=steps,
-        lr=options.lr or (5e-5 if paper else _default_lr(options.arch, d, width, batch, steps)),
+        lr=options.lr or (5e-5 if paper else lr),
         # Inputs of norm √d need biases about that much larger than the entries of a unit row.
         bias_lr_factor=1.0 if paper else math.sqrt(d) / 2,
         betas=(0.9, 0.999) if paper else (0.8, 0.99),

@@ -4,6 +4,9 @@ import json
 import math
 import shutil
 import time
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -20,6 +23,7 @@ from isotrope.sae.model import fold
 from isotrope.storage import JobFolder, write_text
 from isotrope.training.checkpoint import INDEX, save_checkpoint
 from isotrope.training.recipe import Recipe
+from isotrope.training.trackers import TRACKERS
 from isotrope.training.trainer import STEPS_AHEAD, Trainer
 from isotrope.world import world
 
@@ -54,10 +58,27 @@ class Run:
 
     def begin(self, trainer: Trainer, cursor: Cursor) -> None:
         self.trainer, self.cursor = trainer, cursor
-        self.folder.update(config=self.config.as_json(), recipe=asdict(self.recipe))
+        self.folder.update(
+            config=self.config.as_json(),
+            recipe=asdict(self.recipe),
+            id=self.folder.record.get("id") or uuid.uuid4().hex,
+        )
         self._saved_at = self._began_at = time.monotonic()
         self._saved_step = self._first_step = trainer.steps_done
         self.world.by_leader(self._trim_log)
+
+    @contextmanager
+    def tracked(self) -> Iterator[None]:
+        def start() -> None:
+            trackers = (
+                TRACKERS[name](self.config.out, self.folder.record, self._first_step)
+                for name in self.config.log_to
+            )
+            self._trackers = list(map(stack.enter_context, trackers))
+
+        with ExitStack() as stack:
+            self.world.by_leader(start)
+            yield
 
     def _trim_log(self) -> None:
         """Steps past the checkpoint are about to be logged again, and the last line may be cut short."""
@@ -94,6 +115,8 @@ class Run:
     def _append(self, line: dict[str, Any]) -> None:
         with explained(f"cannot write {self._log_path}", OSError), self._log_path.open("a") as log:
             log.write(json.dumps(line) + "\n")
+        for track in self._trackers:
+            track(line, line["step"])
 
     def _diverged(self) -> Diverged:
         kept = "; its last good checkpoint is kept" if self.has_checkpoint() else ""

@@ -32,7 +32,7 @@ def _objective(recipe: Recipe, device: torch.device) -> Objective:
     if recipe.penalty is None:
         return TopKObjective(int(recipe.l0 or 0), recipe.width, recipe.dead_after)
     first_l0 = recipe.width / 2 if recipe.paper else recipe.l0 or 64
-    return ReluObjective(Penalty(recipe.penalty, first_l0, device), unit_decoder=not recipe.paper)
+    return ReluObjective(Penalty(recipe.penalty, first_l0, device), recipe.unit_decoder)
 
 
 class Trainer:
@@ -48,7 +48,7 @@ class Trainer:
         )
         self.gradients = Gradients(
             RowGradient(lambda: kernels.zeros(width, d)),
-            RowGradient(lambda: kernels.zeros(width, d), tangent=self.objective.unit_decoder),
+            RowGradient(lambda: kernels.zeros(width, d), tangent=recipe.unit_decoder),
             kernels.zeros(width),
             kernels.zeros(d),
         )

@@ -16,7 +16,7 @@ from isotrope.config import EvalConfig
 from isotrope.devices import fast_dtype, pick_device
 from isotrope.errors import InputError
 from isotrope.kernels.product import linear
-from isotrope.report.scores import aligned
+from isotrope.report.text import aligned
 from isotrope.storage import read_json
 from isotrope.study.plan import Plan, PlannedRun
 from isotrope.training.recipe import make_recipe

@@ -1,0 +1,1 @@
+"""What each latent responds to and promotes, as static pages."""

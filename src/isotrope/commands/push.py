@@ -1,0 +1,47 @@
+"""`isotrope push`: upload an SAE to the Hugging Face Hub, with a model card."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+
+from isotrope.commands.given import Given, opened
+from isotrope.config import PushConfig
+from isotrope.errors import InputError, explained
+from isotrope.formats import saelens
+from isotrope.report.card import model_card
+from isotrope.sae import SAE
+from isotrope.storage import read_json
+from isotrope.training.run import RECORD
+
+
+def push(sae: Given, config: PushConfig | None = None, /, **options: Any) -> str:
+    """Upload the SAE and its card, and nothing else from its folder. Returns the id that `load` takes."""
+    config = PushConfig.of(config, options)
+    owner, name, *inside = config.repo.strip("/").split("/")
+    repository, folder = f"{owner}/{name}", "/".join(inside)
+    record = read_json(path) if not isinstance(sae, SAE) and (path := Path(sae, RECORD)).exists() else {}
+    sae = opened(sae)
+    # A model in a local folder is named without the path to it.
+    if Path(model := sae.metadata.get("model_name") or "").is_absolute():
+        sae.metadata = json.loads(
+            json.dumps(sae.metadata).replace(json.dumps(model), json.dumps(Path(model).name))
+        )
+    api = huggingface_hub.HfApi()
+    with tempfile.TemporaryDirectory() as aside, explained(f"cannot push to {repository}", Exception):
+        saelens.write(sae, Path(aside))
+        Path(aside, "README.md").write_text(model_card(sae, config.repo, record), encoding="utf-8")
+        api.create_repo(repository, private=not config.public, exist_ok=True)
+        if not config.public and not api.model_info(repository).private:
+            raise InputError(f"{repository} is public; add --public to push there")
+        ours = {f"{folder}/{file.name}".lstrip("/") for file in Path(aside).iterdir()}
+        if (taken := ours & set(api.list_repo_files(repository))) and not config.overwrite:
+            raise InputError(
+                f"{repository} already has {min(taken)}; name a folder in it, or add --overwrite"
+            )
+        api.upload_folder(
+            repo_id=repository, folder_path=aside, path_in_repo=folder, commit_message="Add an SAE"
+        )
+    return config.repo

@@ -1,0 +1,24 @@
+import re
+import zipfile
+from pathlib import Path
+
+from hatchling.build import build_wheel
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_tutorial(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL):
+        exec(code, names)
+    assert names["results"][1]["explained_variance"] > 0.3
+    assert (tmp_path / "runs/pages/index.html").exists()
+
+
+def test_wheel_holds_every_file_of_the_package(tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    packed = set(zipfile.ZipFile(tmp_path / build_wheel(str(tmp_path))).namelist())
+    files = {path.relative_to(ROOT / "src").as_posix() for path in (ROOT / "src/isotrope").rglob("*.*")}
+    assert "isotrope/py.typed" in packed
+    assert {name for name in files if "__pycache__" not in name} <= packed
