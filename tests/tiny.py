@@ -13,7 +13,9 @@ FAMILIES = {
     "neox": lambda **ids: transformers.GPTNeoXConfig(**_SHAPE, **ids),
     "gpt2": lambda **ids: transformers.GPT2Config(n_embd=32, n_layer=3, n_head=4, **ids),
     "llama": lambda **ids: transformers.LlamaConfig(**_SHAPE, **ids),
-    "gemma2": lambda **ids: transformers.Gemma2Config(**_SHAPE, head_dim=8, num_key_value_heads=2, **ids),
+    "gemma2": lambda **ids: transformers.Gemma2Config(
+        **_SHAPE, head_dim=8, num_key_value_heads=2, attn_logit_softcapping=0.05, **ids
+    ),
 }
 
 

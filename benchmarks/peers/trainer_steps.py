@@ -36,7 +36,9 @@ def saelens(d, width, k, device, reduced, sparse=False):
         sae = TopKTrainingSAE(TopKTrainingSAEConfig(k=k, use_sparse_activations=sparse, **shape))
     else:
         sae = StandardTrainingSAE(StandardTrainingSAEConfig(**shape))
-    trainer = SAETrainer(SAETrainerConfig(10**8, 2048, device=device, autocast=reduced), sae, iter([]))
+    trainer = SAETrainer(
+        SAETrainerConfig(10**8, 2048, lr_end=3e-5, device=device, autocast=reduced), sae, iter([])
+    )
     return lambda x: trainer._train_step(sae, x)
 
 

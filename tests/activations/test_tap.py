@@ -12,7 +12,12 @@ from isotrope.whitening import Moments, Whitener
 
 
 def stock(name, module, tokens):
-    model, seen = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), []
+    model, seen = (
+        transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.float32, attn_implementation="eager"
+        ),
+        [],
+    )
     model.get_submodule(module).register_forward_hook(lambda _module, _inputs, output: seen.append(output))
     with torch.no_grad():
         logits = model(tokens).logits

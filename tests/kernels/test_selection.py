@@ -65,3 +65,16 @@ def test_product_matches_torch(rows):
     x, weight, bias = torch.randn(rows, 33), torch.randn(17, 33), torch.randn(17)
     for prepared in weight, weight.T.contiguous().T, packed(weight, torch.float32):
         torch.testing.assert_close(linear(x, prepared, bias), x @ weight.T + bias)
+
+
+def test_int8_shortlist_finds_the_exact_winners():
+    x, encoder, bias = (
+        torch.randn(700, 256) * torch.logspace(0, -1, 256),
+        torch.randn(5001, 256),
+        torch.randn(5001),
+    )
+    x[0], encoder[0], bias[:9] = 0, 0, -torch.inf
+    pre = x @ encoder.T + bias
+    found = make_kernels("numba", torch.bfloat16).top_k(x, encoder, bias, 40)
+    torch.testing.assert_close(found.values, pre[found.tokens(), found.latents], rtol=0.01, atol=0)
+    assert found.values.sum() / pre.topk(40).values.sum() == pytest.approx(1, abs=1e-4)

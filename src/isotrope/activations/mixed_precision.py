@@ -24,6 +24,8 @@ FLOAT32 = Precision("float32", torch.float32, torch.float32)
 BFLOAT16 = Precision("bfloat16", torch.bfloat16, torch.bfloat16)
 FLOAT16 = Precision("float16", torch.float16, torch.float16)
 PARTLY_BFLOAT16 = Precision("bfloat16 outside attention", torch.float32, torch.bfloat16)
+# These feed an activation function and then another product, so their large outputs may stay in 16 bits.
+_INTO_MLP = "mlp.dense_h_to_4h", "mlp.c_fc", "mlp.gate_proj", "mlp.up_proj"
 PRECISIONS = {each.name: each for each in (FLOAT32, BFLOAT16, FLOAT16, PARTLY_BFLOAT16)}
 
 
@@ -36,7 +38,7 @@ def reduced_precisions(device: torch.device, option: str) -> list[Precision] | N
 
 
 class Product(nn.Module):
-    """A linear layer with float32 input, output and bias."""
+    """A linear layer whose product may run in 16 bits, with the output widened before the bias is added."""
 
     stored: Tensor
 
@@ -59,8 +61,8 @@ class Product(nn.Module):
         """For the few models that read a layer's weight instead of calling it."""
         return self.stored.float()
 
-    def use(self, dtype: torch.dtype) -> None:
-        self._dtype = dtype
+    def use(self, dtype: torch.dtype, widens: bool = True) -> None:
+        self._dtype, self._widens = dtype, widens
         self._prepared: Tensor | None = None
 
     def forward(self, x: Tensor) -> Tensor:
@@ -68,8 +70,8 @@ class Product(nn.Module):
         # On a GPU, memory is too scarce to keep a float32 copy, and making one is cheap.
         if x.is_cpu or self._dtype != torch.float32:
             self._prepared = weight
-        if self._dtype == torch.float32:
-            return linear(x, weight, self.bias)
+        if self._dtype == torch.float32 or not self._widens:
+            return linear(x.to(self._dtype), weight, None if self.bias is None else self.bias.to(self._dtype))
         y = linear(x.to(self._dtype), weight).float()
         return y if self.bias is None else y.add_(self.bias)
 
@@ -91,4 +93,7 @@ def swap_layers(model: nn.Module) -> None:
 def set_precision(blocks: nn.Module, precision: Precision) -> None:
     for name, module in blocks.named_modules():
         if isinstance(module, Product):
-            module.use(precision.attention if "attn" in name or "attention" in name else precision.other)
+            module.use(
+                precision.attention if "attn" in name or "attention" in name else precision.other,
+                widens=not name.endswith(_INTO_MLP),
+            )

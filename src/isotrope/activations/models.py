@@ -64,9 +64,12 @@ class ModelFiles:
     def load(self) -> Any:
         import transformers
 
+        # The default attention kernel silently skips Gemma 2's cap on attention logits.
+        capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
+        options = self._options | ({"attn_implementation": "eager"} if capped else {})
         with explained(f"cannot load the model '{self.name}'", Exception), _hushed():
             model, report = transformers.AutoModelForCausalLM.from_pretrained(
-                self.name, dtype=torch.float32, output_loading_info=True, **self._options
+                self.name, dtype=torch.float32, output_loading_info=True, **options
             )
         if missing := sorted(report["missing_keys"]):
             raise InputError(f"the model '{self.name}' has no weights for {missing[0]}")

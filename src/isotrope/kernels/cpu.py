@@ -10,6 +10,9 @@ from isotrope.kernels.code import SparseCode
 from isotrope.kernels.gradient import RowGradient
 from isotrope.kernels.portable import PortableKernels, Usage, float_keys
 
+# Below these, rescoring a shortlist costs more than the int8 product saves.
+LATENTS_PER_LISTED, FEWEST_DIMENSIONS = 64, 256
+
 
 def _arrays(*tensors: Tensor) -> list[np.ndarray]:
     """NumPy has no bfloat16, so it travels as its bits."""
@@ -41,6 +44,36 @@ class CpuKernels(PortableKernels):
         storage = np.zeros(size + 16, np.float32)
         start = -storage.ctypes.data % 64 // 4
         return torch.from_numpy(storage[start : start + size].reshape(shape))
+
+    def top_k(self, x: Tensor, encoder: Tensor, bias: Tensor, k: int) -> SparseCode:
+        """An int8 product is twice as fast as a bfloat16 one, and good enough to draw up a shortlist."""
+        listed = k + k // 8 + 8
+        if (
+            self.dtype == torch.float32
+            or len(encoder) < LATENTS_PER_LISTED * listed
+            or x.shape[1] < FEWEST_DIMENSIONS
+        ):
+            return super().top_k(x, encoder, bias, k)
+        (tokens, token_scales), (weights, scales) = (
+            self._quantised("tokens", x),
+            self._quantised("weights", encoder),
+        )
+        rows, parts = 2 * self.chunk_rows(len(encoder)), []
+        for chunk, chunk_scales in zip(tokens.split(rows), token_scales.split(rows), strict=True):
+            sums = torch._int_mm(
+                chunk, weights.T, out=self.scratch("sums", len(chunk), len(encoder), torch.int32)
+            )
+            numba_rows.dequantise(*_arrays(sums, chunk_scales, scales, bias))
+            parts.append(self._top_k(sums.view(torch.float32), listed))
+        values, shortlist = (torch.cat(each) for each in zip(*parts, strict=True))
+        numba_rows.rescore(*_arrays(x, self.rounded("weight", encoder), bias, shortlist, values))
+        values, places = self._top_k(values, k)
+        return SparseCode.from_rows(shortlist.gather(1, places.long()), values, len(encoder))
+
+    def _quantised(self, name: str, rows: Tensor) -> tuple[Tensor, Tensor]:
+        integers, scales = self.scratch(name, len(rows), rows.shape[1], torch.int8), torch.empty(len(rows))
+        numba_rows.quantise(*_arrays(rows, integers, scales))
+        return integers, scales
 
     def _top_k(self, pre: Tensor, k: int) -> tuple[Tensor, Tensor]:
         values, latents = pre.new_zeros(len(pre), k), torch.zeros(len(pre), k, dtype=torch.int32)

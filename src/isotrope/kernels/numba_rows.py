@@ -79,6 +79,42 @@ def reconstruct(
             d_pre[j] = _dot(d_output, decoder[latents[j]]) + cost[latents[j]] if values[j] > 0 else ZERO
 
 
+@_parallel
+def quantise(rows: np.ndarray, integers: np.ndarray, scales: np.ndarray) -> None:
+    """rows ≈ scales·integers, with a scale for each row."""
+    for j in prange(len(rows)):
+        row, out, bits = rows[j], integers[j], rows[j].view(np.int32)
+        # As integers, because LLVM does not vectorise a float maximum that has to respect NaN.
+        largest = np.int32(1 << 23)
+        for i in range(len(row)):
+            largest = max(largest, np.int32(bits[i] & 0x7FFFFFFF))
+        scales[j] = np.int32(largest).view(np.float32) / np.float32(127)
+        factor = ONE / scales[j]
+        for i in range(len(row)):
+            out[i] = np.int32(np.rint(row[i] * factor))
+
+
+@_parallel
+def dequantise(
+    sums: np.ndarray, token_scales: np.ndarray, latent_scales: np.ndarray, bias: np.ndarray
+) -> None:
+    """Turns int32 products into the bits of float32 pre-activations, in place."""
+    for token in prange(len(sums)):
+        row, scale = sums[token], token_scales[token]
+        for i in range(len(row)):
+            row[i] = np.float32(np.float32(row[i]) * scale * latent_scales[i] + bias[i]).view(np.int32)
+
+
+@_parallel
+def rescore(
+    x: np.ndarray, encoder: np.ndarray, bias: np.ndarray, latents: np.ndarray, values: np.ndarray
+) -> None:
+    for token in prange(len(x)):
+        for j in range(latents.shape[1]):
+            if values[token, j] > 0:
+                values[token, j] = _dot(x[token], encoder[latents[token, j]]) + bias[latents[token, j]]
+
+
 @_serial
 def by_latent(
     offsets: np.ndarray, latents: np.ndarray, values: np.ndarray, d_pre: np.ndarray, width: int

@@ -49,14 +49,14 @@ class PortableKernels:
         self.dtype = dtype  # of the factors in products; sums and updates are float32
         self._scratch: dict[str, Tensor] = {}
 
-    def scratch(self, name: str, rows: int, columns: int) -> Tensor:
+    def scratch(self, name: str, rows: int, columns: int, dtype: torch.dtype | None = None) -> Tensor:
         """A reused buffer. Fresh tensors this large cost a CPU more in page faults than in arithmetic."""
-        size = rows * columns
+        size, dtype = rows * columns, dtype or self.dtype
         if self.device.type != "cpu":
             # There PyTorch's allocator reuses memory by itself.
-            return torch.empty(rows, columns, dtype=self.dtype, device=self.device)
+            return torch.empty(rows, columns, dtype=dtype, device=self.device)
         if name not in self._scratch or len(self._scratch[name]) < size:
-            self._scratch[name] = self.zeros(size * self.dtype.itemsize // 4 + 1).view(self.dtype)
+            self._scratch[name] = self.zeros(size * dtype.itemsize // 4 + 1).view(dtype)
         return self._scratch[name][:size].view(rows, columns)
 
     def rounded(self, name: str, matrix: Tensor) -> Tensor:
