@@ -32,7 +32,11 @@ def ask_peer(environment, script, **question):
     with tempfile.TemporaryDirectory() as folder:
         torch.save(question, path := Path(folder) / "message.pt")
         python = HERE.parent / ".peers" / environment / "bin/python"
-        variables = os.environ | ALLOCATOR | {"PYTHONPATH": str(HERE), "TQDM_DISABLE": "1"}
+        variables = (
+            os.environ
+            | ALLOCATOR
+            | {"PYTHONPATH": str(HERE), "TQDM_DISABLE": "1", "PYTHONWARNINGS": "ignore"}
+        )
         subprocess.run(
             [python, HERE / "peers" / script, path],
             env=variables,

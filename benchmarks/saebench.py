@@ -42,7 +42,7 @@ config = isotrope.EvalConfig(
 sae, (task,) = isotrope.load(args.sae), load_tasks(config)
 task.pairs = task.pairs[:1]
 evaluator = Evaluator(config, tasks=[task])
-(end_to_end,) = evaluator.each({"sae": sae})
+(_,) = evaluator.each({"sae": sae})
 bench = evaluator._bench
 
 
@@ -55,6 +55,10 @@ seconds = {
     name: rescored(*name.split())[0]
     for name in ("core", "sparse_probing", "tpp", "scr", "sparse_probing tpp scr")
 }
+
+# Many seeds, so that our side of the end-to-end comparison adds little noise of its own.
+bench._prepared[task.name] = replace(bench.prepared(task), seeds=20 if args.seeds else 1)
+end_to_end = rescored("sparse_probing", "tpp", "scr")[1]
 
 # For parity: one seed, and negatives in their stored order on both sides.
 prepared = bench._prepared[task.name] = replace(bench.prepared(task), seeds=1)
@@ -103,10 +107,11 @@ same, own = ask_peer(
 
 rows, worst = [["Metric", "Figures", "Largest gap", "sae-bench, s", "isotrope, s", "Ratio"]], 0
 for name, (theirs, figures) in same.items():
+    # sae-bench's KL divergence is NaN where a probability underflows.
     gaps = {
         key: abs(ours[key] - value) / max(abs(value), 1)
         for key, value in figures.items()
-        if key in ours.metrics
+        if np.isfinite(value)
     }
     key = max(gaps, key=gaps.get)
     worst = max(worst, gaps[key])
@@ -143,7 +148,7 @@ if own:
     )
     spreads = {key: [run[key] for run in own if key in run] for key in keys}
     print_table(
-        ["End to end", "isotrope", f"sae-bench, {args.seeds} seeds"],
+        ["End to end", "isotrope, mean of 20 seeds", f"sae-bench, {args.seeds} seeds"],
         *(
             [key, f"{end_to_end[key]:.3f}", f"{min(values):.3f} to {max(values):.3f}"]
             for key, values in spreads.items()

@@ -46,10 +46,11 @@ class Dense:
         x = (self.sae.decode(f) + error) * (mask if corrected else 1)
         return ((((x.sum(1) / mask.sum(1)).numpy() @ probe.weight + probe.bias) > 0) == test.labels).mean()
 
-    def top(self, probed, size, signed):
+    def top(self, probed, size, signed, corrected=False):
         difference, alignment = self.difference(probed.train), self.sae.W_dec.numpy() @ probed.probe.weight
         scores = difference.clip(0) * alignment if signed else np.abs(difference * alignment)
-        return np.argsort(-scores, kind="stable")[: min(size, np.count_nonzero(scores))]
+        top = torch.tensor(scores).topk(min(size, int(np.count_nonzero(scores)))).indices.numpy()
+        return top[scores[top] > 0] if corrected else top
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +92,7 @@ def test_tpp(dense, size, variant):
     drops = np.array(
         [
             [
-                dense.accuracy(p, test) - dense.accuracy(p, test, dense.top(c, size, True), variant)
+                dense.accuracy(p, test) - dense.accuracy(p, test, dense.top(c, size, True, variant), variant)
                 for _, test, p in row
             ]
             for c in row

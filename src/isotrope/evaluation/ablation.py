@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
 from isotrope.evaluation.pooling import Latents
 from isotrope.evaluation.prepared import PreparedTask, Probed
@@ -10,7 +11,8 @@ from isotrope.evaluation.residual_probes import Probe
 from isotrope.evaluation.tasks import Problem
 
 SIZES = 2, 5, 10, 20, 50, 100, 500
-# SAEBench encodes padding as zero vectors and then ablates those too. The second figure leaves them out.
+# SAEBench encodes padding as zero vectors and ablates those too, and it fills up a set with latents that have
+# no effect on the probe's own class. The second figure does neither.
 VARIANTS = "", "_corrected"
 
 
@@ -28,25 +30,31 @@ class Ablations:
         differences = latents.mean_differences([source.train for source in sources])
         alignment = np.stack([source.probe.weight for source in sources]) @ latents.decoder.T
         scores = differences.clip(0) * alignment if signed else np.abs(differences * alignment)
-        self._ranked = [
-            np.argsort(-row, kind="stable")[: min(max(SIZES), np.count_nonzero(row))] for row in scores
-        ]
-        self._pooled = latents.columns(np.concatenate(self._ranked))
+        self._sets = list(map(_ablated_sets, scores))
+        self._pooled = latents.columns(np.concatenate([which for which, _ in self._sets]))
 
     def accuracy(self, source: int, probe: Probe, test: Problem) -> np.ndarray:
         """[variants, sizes, draws]: the probe's accuracy without that source's top latents."""
-        ranked, texts = self._ranked[source], test.texts
-        # [latents, sizes]: what a unit of each latent adds to the logit, if it is among those ablated.
-        effects = (self.latents.decoder[ranked] @ probe.weight)[:, None] * (
-            np.arange(len(ranked))[:, None] < SIZES
-        )
+        (which, members), texts = self._sets[source], test.texts
+        # [variants, sizes, latents]: what a unit of each ablated latent adds to the logit.
+        effects = members * (self.latents.decoder[which] @ probe.weight)
         logits = (
-            self.prepared.residual[texts] @ probe.weight
-            + probe.bias
-            - (self._pooled(texts, ranked) @ effects).T
+            self.prepared.residual[texts] @ probe.weight + probe.bias - effects @ self._pooled(texts, which).T
         )
-        leak = np.outer(self.latents.at_zero[ranked] @ effects, self.prepared.padding[texts])
-        return self.prepared.accuracy(test, np.stack([logits - leak, logits]) > 0)
+        logits[0] -= np.outer(effects[0] @ self.latents.at_zero[which], self.prepared.padding[texts])
+        return self.prepared.accuracy(test, logits > 0)
+
+
+def _ablated_sets(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The latents in any set, and [variants, sizes, latents] memberships."""
+    # torch.topk, as in SAEBench, because it decides which of the latents that tie at 0 fill up a large set.
+    tops = [
+        torch.from_numpy(scores).topk(min(size, int(np.count_nonzero(scores)))).indices.numpy()
+        for size in SIZES
+    ]
+    which = np.unique(np.concatenate(tops))
+    members = np.array([np.isin(which, top) for top in tops])
+    return which, np.stack([members, members & (scores[which] > 0)])
 
 
 def named(pattern: str, draws: np.ndarray) -> dict[str, np.ndarray]:
