@@ -47,6 +47,7 @@ def test_a_full_disk_and_a_truncated_checkpoint(tmp_path, monkeypatch):
     with pytest.raises(InputError, match=f"{part.name}.*start over"):
         isotrope.train(**options, out=out)
     part.write_bytes(whole)
+    (out / "checkpoint/.ipynb_checkpoints").mkdir()
     isotrope.train(**options, out=out)
     assert weights(out) == weights(isotrope.train(**options, out=tmp_path / "whole").folder)
 

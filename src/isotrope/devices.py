@@ -6,12 +6,14 @@ from functools import cache
 
 import torch
 
-from isotrope.errors import explained
+from isotrope.errors import InputError, explained
 
 
 def pick_device(name: str = "auto") -> torch.device:
+    # Processes cannot exchange tensors on Apple's GPU.
+    alone = os.environ.get("LOCAL_WORLD_SIZE", "1") == "1"
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() and alone else "cpu"
     with explained(f"device '{name}' is not available", RuntimeError, AssertionError, ImportError):
         # Under torchrun, each process takes its own GPU.
         name = f"cuda:{os.environ['LOCAL_RANK']}" if name == "cuda" and "LOCAL_RANK" in os.environ else name
@@ -20,6 +22,8 @@ def pick_device(name: str = "auto") -> torch.device:
 
 def use_device(name: str) -> torch.device:
     """Also makes it the current device, on which Triton and NCCL launch."""
+    if os.environ.get("LOCAL_WORLD_SIZE", "1") != "1" and name not in ("auto", "cpu", "cuda"):
+        raise InputError(f"--device {name} would put all processes on one device; use cuda or cpu")
     if (device := pick_device(name)).type == "cuda":
         torch.cuda.set_device(device)
     return device

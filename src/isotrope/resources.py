@@ -1,5 +1,6 @@
 """Refuse at the start a job that cannot fit."""
 
+import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,12 +19,14 @@ def check_disk(folder: Path, needed: float) -> None:
         )
 
 
-def memory_of(device: torch.device) -> int:
-    """What a job may still take on a GPU, or in all on the host."""
+def memory_of(device: torch.device, shared: bool = True) -> int:
+    """What a job may still take on a GPU, or in all on the host, which its processes there share."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    return min([psutil.virtual_memory().total, *_cgroup_limits()])
+    return min([psutil.virtual_memory().total, *_cgroup_limits()]) // (
+        int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if shared else 1
+    )
 
 
 def _cgroup_limits() -> Iterator[int]:
@@ -38,8 +41,8 @@ def _cgroup_limits() -> Iterator[int]:
                     yield int(limit)
 
 
-def check_memory(device: torch.device, needed: float) -> None:
-    if needed > (total := memory_of(device)):
+def check_memory(device: torch.device, needed: float, shared: bool = True) -> None:
+    if needed > (total := memory_of(device, shared)):
         raise InputError(
             f"this needs {needed / 1e9:,.1f} GB of memory, and {device} has {total / 1e9:,.1f} GB"
         )

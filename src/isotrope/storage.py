@@ -119,7 +119,7 @@ class JobFolder:
             raise InputError(
                 "the processes were given different options or data; under torchrun they share one job"
             )
-        self.record = self.world.by_leader(self._read_record)
+        self.record = self.world.by_leader(self._look)
 
     @property
     def finished(self) -> bool:
@@ -147,13 +147,26 @@ class JobFolder:
             self.record = self.world.by_leader(lambda: self._claim(stack))
             yield
 
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            with explained(f"cannot create {self.path}", OSError):
+                self.path.mkdir(parents=True, exist_ok=True)
+                try:
+                    stack.enter_context(FileLock(self.path / _LOCK, timeout=0.5))
+                except Timeout:
+                    raise InputError(f"another command is writing to {self.path}") from None
+            yield
+
+    def _look(self) -> dict[str, Any]:
+        """A folder in use should be refused now, not after the model has loaded."""
+        if (record := self._read_record()) and not record.get("finished"):
+            with self._locked():
+                pass
+        return record
+
     def _claim(self, stack: ExitStack) -> dict[str, Any]:
-        with explained(f"cannot create {self.path}", OSError):
-            self.path.mkdir(parents=True, exist_ok=True)
-            try:
-                stack.enter_context(FileLock(self.path / _LOCK, timeout=0))
-            except Timeout:
-                raise InputError(f"another command is writing to {self.path}") from None
+        stack.enter_context(self._locked())
         record = self._read_record()
         for leftover in filter(_is_partial, self.path.iterdir()):
             leftover.unlink()

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -15,8 +16,10 @@ from torch import Tensor, distributed
 from isotrope.errors import InputError
 
 Result = TypeVar("Result")
-# The others wait this long while one scores or writes. A process that dies is noticed at once.
-PATIENCE = timedelta(hours=12)
+# A process that dies is noticed at once, but a machine that vanishes only by a timeout.
+TENSOR_PATIENCE = timedelta(minutes=20)
+# The others wait for a small message while one scores or writes.
+MESSAGE_PATIENCE = timedelta(hours=12)
 _alone = ContextVar("alone", default=False)
 
 
@@ -80,7 +83,7 @@ class World:
         """Every rank's value. This never waits for a GPU."""
         values = [value] * self.size
         if self.size > 1:
-            distributed.all_gather_object(values, value)
+            distributed.all_gather_object(values, value, _messages())
         return values
 
     def each(self, action: Callable[[], Result]) -> list[Result]:
@@ -103,13 +106,18 @@ class World:
         return self.each(lambda: action() if self.leads else None)[0]  # type: ignore[return-value]
 
 
+@cache
+def _messages() -> Any:
+    return distributed.new_group(backend="gloo", timeout=MESSAGE_PATIENCE)
+
+
 def world() -> World:
     """Joins the other processes, if torchrun started any."""
     if _alone.get() or int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ:
         return World()
     if not distributed.is_initialized():
         nccl = torch.cuda.is_available() and distributed.is_nccl_available()
-        distributed.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo", timeout=PATIENCE)
+        distributed.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo", timeout=TENSOR_PATIENCE)
         atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
     return World(distributed.get_rank(), distributed.get_world_size())
 

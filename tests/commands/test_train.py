@@ -214,3 +214,9 @@ def test_one_changed_row_is_other_data(tmp_path, form):
     x[-1, 0] += 1
     with pytest.raises(InputError, match="other content"):
         isotrope.train(activations=form(x), out=tmp_path, **SMALL)
+
+
+def test_a_run_that_blows_up_without_nan_is_stopped(tmp_path):
+    with pytest.raises(InputError, match="diverged"):
+        isotrope.train(activations=activations(), lr=100, out=tmp_path, **SMALL)
+    assert not (tmp_path / "sae_weights.safetensors").exists()

@@ -123,7 +123,10 @@ class Blocks:
             parts.append(array.stored(start, min(start + self.block_rows, array.shape[0])))
             scales.append(array.scale)
         scale = torch.from_numpy(np.repeat(np.array(scales, np.float32), list(map(len, parts))))
-        return torch.cat(parts).to(device).float().mul_(scale.to(device)[:, None])
+        rows = torch.cat(parts)
+        return (
+            (rows.float() if rows.itemsize > 4 else rows).to(device).float().mul_(scale.to(device)[:, None])
+        )
 
     def shuffled(
         self, blocks: np.ndarray, seed: int, start: int, stride: int, device: torch.device

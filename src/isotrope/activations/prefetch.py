@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import cache, partial
 from typing import TypeVar
 
 import torch
@@ -12,12 +13,18 @@ from torch import Tensor
 Item = TypeVar("Item", bound=tuple)
 
 
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """From the pool of high priority, so that it is never the one on which a graph is being captured."""
+    return torch.cuda.Stream(device, priority=-1)
+
+
 def prefetched(items: Iterator[Item], depth: int, device: torch.device) -> Iterator[Item]:
     """Keeps up to `depth` items ready. On CUDA they are made on a stream of their own."""
     if not depth:
         yield from items
         return
-    stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+    stream = _side_stream(device) if device.type == "cuda" else None
 
     def make() -> Item | None:
         with torch.cuda.stream(stream) if stream else nullcontext():
@@ -26,8 +33,8 @@ def prefetched(items: Iterator[Item], depth: int, device: torch.device) -> Itera
             stream.synchronize()
         return item
 
-    # One worker takes the calls in order.
-    pool = ThreadPoolExecutor(1)
+    # One worker takes the calls in order. Left on its default device, it would open a context on GPU 0.
+    pool = ThreadPoolExecutor(1, initializer=partial(torch.cuda.set_device, device) if stream else None)
     try:
         ready = deque(pool.submit(make) for _ in range(depth))
         while (item := ready.popleft().result()) is not None:

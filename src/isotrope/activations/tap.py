@@ -114,7 +114,7 @@ class Tap:
 
     @torch.no_grad()
     def _outputs(self, tokens: Tensor, sites: list[Site]) -> dict[Site, Any]:
-        outputs = {}
+        outputs: dict[Site, Any] = {}
 
         def keep(site: Site, output: Any) -> None:
             if outputs.keys() >= set(sites) - {site}:

@@ -33,8 +33,10 @@ def promoted(sae: SAE, model: Any, count: int) -> list[list[int]]:
     unembedding, rows = model.get_output_embeddings().weight, sae.W_dec
     if unembedding.shape[1] != sae.d_in:
         return [[] for _ in rows]
-    decoder = model.get_decoder()
-    if norm := next((getattr(decoder, name) for name in _FINAL_NORMS if hasattr(decoder, name)), None):
+    norms = (
+        getattr(part, name, None) for part in (model.base_model, model.get_decoder()) for name in _FINAL_NORMS
+    )
+    if norm := next(filter(None, norms), None):
         rows = normalize(rows) * sae.d_in**0.5
         rows = norm(rows) - norm(torch.zeros_like(rows[:1]))
     # What all logits share changes no probability.

@@ -42,7 +42,9 @@ def browse(
     )
     name, sae = next(iter(loaded.items()))
     subject = subject_of(sae, name, place)
-    settings = config.as_json(exclude={"out", *Runtime.model_fields}) | text_identity(config)
+    settings = config.as_json(exclude={"out", *Runtime.model_fields}) | text_identity(
+        config.model_copy(update={"model": subject.model})
+    )
     folder = JobFolder(
         config.out,
         "browse.json",

@@ -21,7 +21,7 @@ from isotrope.world import world
 SHARD_BYTES = 2**27
 
 
-class Stores(dict[int | str, Store]):
+class Stores(dict[Any, Store]):
     """One store for each layer."""
 
     def __str__(self) -> str:
@@ -45,7 +45,7 @@ def collect(config: CollectConfig | None = None, /, **options: Any) -> Any:
             _Writer(*job, config.tokens) for job in zip(folders, sources_side_by_side(layers), strict=True)
         ]
         _write([writer for writer in writers if not writer.folder.finished], config)
-    stores = Stores({each.layer or 0: Store(each.out) for each in layers})
+    stores = Stores({each.layer: Store(each.out) for each in layers})
     if (stored := min(store.counts.kept for store in stores.values())) < config.tokens:
         note(f"The data ended after {stored:,} of the {config.tokens:,} tokens asked for.")
     return stores if isinstance(config.layer, tuple) else next(iter(stores.values()))

@@ -157,11 +157,13 @@ def _train_group(source: Source, jobs: Sequence[tuple[TrainConfig, JobFolder]]) 
 
 
 def _check_room(runs: Sequence[Run], d: int, device: torch.device, processes: int) -> None:
-    needed = sum(memory_needed(d, run.recipe.width) for run in runs)
-    check_memory(device, needed / processes + WINDOW_BYTES)
-    # A checkpoint is two thirds of that, and for a moment there are two of one run's.
+    widths = [run.recipe.width for run in runs]
+    check_memory(device, sum(memory_needed(d, -(-width // processes)) for width in widths) + WINDOW_BYTES)
+    # At the end, the leader holds both folded matrices and a copy of one.
+    check_memory(torch.device("cpu"), 12 * d * max(widths), shared=False)
+    # A checkpoint holds both matrices with their moments, and for a moment there are two of one run's.
     saved = sum(part.stat().st_size for run in runs for part in run.checkpoint_folder.glob("*.safetensors"))
-    check_disk(runs[0].config.out, 2 / 3 * needed * (1 + 1 / len(runs)) - saved)
+    check_disk(runs[0].config.out, 24 * d * (sum(widths) + max(widths)) - saved)
 
 
 def _as_memory_allows(runs: Sequence[Run], d: int, budget: float) -> Iterator[list[Run]]:

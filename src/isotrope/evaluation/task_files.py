@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -89,8 +90,12 @@ def _in_turn(lists: list[list[str]]) -> list[str]:
 def _label(value: Any) -> str:
     """1, 1.0 and ' 1' are one label, as are Yes and yes."""
     text = "" if value is None else str(value).strip().lower()
-    whole, _, fraction = text.replace(",", ".").partition(".")
-    return whole if whole.lstrip("-").isdigit() and fraction in ("0", "00") else text
+    if (
+        re.fullmatch(r"[-+]?\d{1,15}([.,]\d\d?)?(e\+?\d\d?)?", text)
+        and (number := float(text.replace(",", "."))).is_integer()
+    ):
+        return str(int(number))
+    return text
 
 
 def _read_rows(path: Path, longest: int) -> Iterator[tuple[Cell, str]]:

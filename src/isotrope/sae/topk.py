@@ -12,6 +12,8 @@ from isotrope.sae.objective import Batch, Fit, Gradients, Rule, Weights
 from isotrope.world import World
 
 AUXILIARY_WEIGHT = 1 / 32
+# Per process, the longest dead first. This bounds the memory that copies of their rows take.
+MOST_REVIVED = 16_384
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Revival:
         if most and not idle.is_cpu:
             # Round numbers change seldom, so a captured step lasts.
             most = 1 << max(most - 1, 63).bit_length()
-        rows = idle.topk(min(most, len(idle))).indices.sort().values
+        rows = idle.topk(min(most, len(idle), MOST_REVIVED)).indices.sort().values
         self.total = sum(world.gather(len(rows)))
         self.candidates = self.candidates.copy_(rows) if len(self.candidates) == len(rows) else rows
 

@@ -84,13 +84,13 @@ class Documents:
 
     def _cells(self, rows: Iterable[Row], source: object) -> Iterator[Document]:
         for row in rows:
-            column = next(column for column in self.columns if column in row)
-            match row[column]:
+            column = next((each for each in self.columns if row.get(each) is not None), "")
+            match row.get(column):
                 case None | []:
                     pass
                 case str(text) if column not in COLUMNS[1:]:
                     yield text
-                case [int(), *_] as ids:
+                case [int(), *_] as ids if set(map(type, ids)) == {int}:
                     yield np.array(ids)
                 case [{"role": _}, *_] as messages:
                     yield list(messages)

@@ -4,16 +4,13 @@ import csv
 import itertools
 import json
 import re
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from io import TextIOWrapper
 from pathlib import Path
 from typing import IO, Any
 
-from fsspec.compression import compr
-from fsspec.utils import infer_compression
-from zstandard import ZstdError
+import pyarrow
 
 from isotrope.errors import InputError, explained
 
@@ -23,21 +20,26 @@ MAX_ROW = 2**27
 MAX_JSON_BYTES = 2**30
 HEADER_WITHIN = 50
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
-_UNREADABLE = OSError, EOFError, ValueError, csv.Error, zlib.error, ZstdError
+_UNREADABLE = OSError, EOFError, ValueError, csv.Error
+_CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 
 
 def kind_of(path: Path) -> str:
     """The file's suffix, under any compression."""
-    return (Path(path.stem) if infer_compression(path.name) else path).suffix.lower()
+    return (Path(path.stem) if path.suffix.lower() in _CODECS else path).suffix.lower()
 
 
 @contextmanager
 def open_text(path: Path, newline: str | None = None) -> Iterator[IO[str]]:
-    with explained(f"cannot read {path}", *_UNREADABLE), path.open("rb") as raw:
+    if path.suffix.lower() in (".zip", ".tar", ".tgz", ".xz", ".7z") or kind_of(path) == ".tar":
+        raise InputError(f"{path} is an archive; unpack it first")
+    # Arrow's streams notice a file that was cut short, which zstandard's do not.
+    with (
+        explained(f"cannot read {path}", *_UNREADABLE),
+        pyarrow.input_stream(path, _CODECS.get(path.suffix.lower())) as raw,
+    ):
         try:
-            yield TextIOWrapper(
-                compr[infer_compression(path.name)](raw, mode="rb"), "utf-8-sig", newline=newline
-            )
+            yield TextIOWrapper(raw, "utf-8-sig", newline=newline)
         except UnicodeDecodeError:
             raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
 
@@ -54,7 +56,7 @@ def _json_rows(path: Path, _wanted: Sequence[str]) -> Iterator[Any]:
     with open_text(path) as file:
         lines = ((number, line) for number, line in enumerate(_lines(file, path), 1) if line.strip())
         for number, line in lines:
-            if line.lstrip().startswith("[") and kind_of(path) == ".json":
+            if line.lstrip().startswith("["):
                 if path.stat().st_size > MAX_JSON_BYTES:
                     raise InputError(f"{path} is a JSON array of over 1 GB, the limit; save it as JSON Lines")
                 yield from json.loads(line + file.read())

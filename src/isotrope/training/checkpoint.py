@@ -39,8 +39,9 @@ def save_checkpoint(folder: Path, trainer: Trainer, cursor: Cursor) -> None:
         write_json(
             folder / INDEX, stamped(place | {"loss_unit": space.loss_unit, "rounds_well": space.rounds_well})
         )
-        for old in {path.name for path in folder.iterdir()} - {INDEX, *(part[0] for part in parts)}:
-            (folder / old).unlink()
+        for old in (*folder.glob("step-*.safetensors"), *folder.glob(".*.partial"), *folder.glob(".tmp*")):
+            if old.name not in (part[0] for part in parts):
+                old.unlink()
 
     parts = world.each(write_part)
     world.by_leader(write_index)
@@ -62,8 +63,14 @@ def _load(folder: Path, recipe: Recipe, kernels: PortableKernels) -> tuple[Train
         trainer = Trainer(recipe, Space(whitener, index["loss_unit"], index["rounds_well"]), kernels)
         for name, tensor in trainer.shared_state().items():
             tensor.copy_(file.get_tensor(name))
+    trainer.world.each(lambda: _load_latents(trainer, folder, index["parts"]))
+    trainer.steps_done = index["step"]
+    return trainer, Cursor.from_dict(index["cursor"])
+
+
+def _load_latents(trainer: Trainer, folder: Path, parts: list[tuple[str, int, int]]) -> None:
     own = trainer.latents
-    for part, start, stop in index["parts"]:
+    for part, start, stop in parts:
         first, last = max(start, own.start), min(stop, own.stop)
         for name, tensor in trainer.latent_state().items() if first < last else ():
             # Opened per tensor, so that the file is never in memory whole.
@@ -71,5 +78,3 @@ def _load(folder: Path, recipe: Recipe, kernels: PortableKernels) -> tuple[Train
                 tensor[first - own.start : last - own.start] = file.get_slice(name)[
                     first - start : last - start
                 ]
-    trainer.steps_done = index["step"]
-    return trainer, Cursor.from_dict(index["cursor"])

@@ -58,13 +58,13 @@ def train_together(runs: Sequence[Run], batches: Batches, kernels: PortableKerne
         title = "train" if len(runs) == 1 else f"train {len(runs)} SAEs"
         try:
             with Progress(title, batches.steps * batch, config.quiet, start * batch) as progress:
-                batches.on_fill = lambda filled, wanted: progress.remark(f"reading {filled / wanted:.0%}")
+                batches.on_fill = partial(_refilling, progress, interrupts)
                 for step, x in enumerate(batches.read(first.cursor, start), start):
                     with interrupts.held():
                         each_live(_stepper(x, step, batches.start or Cursor()))
                     if not live:
                         break
-                    if step % STEPS_AHEAD == 0:
+                    if x.is_cpu or step % STEPS_AHEAD == 0:
                         interrupts.agree()
                     progress.show((step + 1) * batch, _details(live[0].figures))
         except (KeyboardInterrupt, InputError):
@@ -75,7 +75,13 @@ def train_together(runs: Sequence[Run], batches: Batches, kernels: PortableKerne
             note(f"The activations ended early, after {batches.end.step * batch:,} tokens.")
         with interrupts.held():
             each_live(lambda run: run.finish(batches.end))
+        interrupts.agree()
         return failures
+
+
+def _refilling(progress: Progress, interrupts: Interrupts, filled: int, wanted: int) -> None:
+    progress.remark(f"reading {filled / wanted:.0%}")
+    interrupts.agree()
 
 
 def _stepper(x: Tensor, step: int, cursor: Cursor) -> Callable[[Run], None]:

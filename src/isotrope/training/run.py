@@ -28,6 +28,10 @@ from isotrope.training.trainer import STEPS_AHEAD, Trainer
 from isotrope.world import world
 
 RECORD = "run.json"
+# A run has blown up when its error is this many times both the data's variance and its own best.
+BLOW_UP = 10
+# It has diverged after this many such log lines in a row; one odd batch should not end it.
+PATIENCE = 3
 
 
 class Diverged(InputError):
@@ -45,6 +49,7 @@ class Run:
         self.checkpoint_folder, self._log_path = config.out / "checkpoint", config.out / "log.jsonl"
         self.world = world()
         self.figures: dict[str, float] = {}
+        self._best_error, self._blown_up = math.inf, 0
         self._metadata = saelens.describe(source.provenance, source.exclusion)
         self._log_every = max(min(recipe.steps // 100, STEPS_AHEAD), 1)
         self._snapshots = {tokens: max(tokens // recipe.batch_size, 1) for tokens in config.snapshots}
@@ -93,14 +98,20 @@ class Run:
         self.cursor, done = cursor, self.trainer.steps_done
         for tokens in (tokens for tokens, step in self._snapshots.items() if step == done):
             self._save(self.config.out / "snapshots" / str(tokens))
+        if done == self._first_step + 1:
+            self._best_error = 1 - self.trainer.report()["explained_variance"]
         if done % self._log_every == 0 or done == self.recipe.steps:
             self._log()
-            if any(self.world.gather(time.monotonic() - self._saved_at > self.config.checkpoint_seconds)):
+            due = any(self.world.gather(time.monotonic() - self._saved_at > self.config.checkpoint_seconds))
+            if due and not self._blown_up:
                 self.checkpoint()
 
     def _log(self) -> None:
         self.figures = self.trainer.report()
-        if not math.isfinite(self.figures["reconstruction_loss"]):
+        error = 1 - self.figures["explained_variance"]
+        self._blown_up = self._blown_up + 1 if error > BLOW_UP * max(self._best_error, 1) else 0
+        self._best_error = min(self._best_error, error)
+        if not math.isfinite(error) or self._blown_up == PATIENCE:
             raise self._diverged()
         step, batch = self.trainer.steps_done, self.recipe.batch_size
         rate = (step - self._first_step) * batch / (time.monotonic() - self._began_at)
@@ -126,13 +137,13 @@ class Run:
 
     def checkpoint(self) -> None:
         if self.trainer.steps_done > self._saved_step:
-            if not self.trainer.is_finite():
+            if self._blown_up or not self.trainer.is_finite():
                 raise self._diverged()
             save_checkpoint(self.checkpoint_folder, self.trainer, self.cursor)
         self._saved_at, self._saved_step = time.monotonic(), self.trainer.steps_done
 
     def _save(self, folder: Path) -> None:
-        if not self.trainer.is_finite():
+        if self._blown_up or not self.trainer.is_finite():
             raise self._diverged()
         own = fold(*self.trainer.unfolded())
         encoder, b_enc, decoder = (

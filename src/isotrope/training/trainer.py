@@ -10,7 +10,7 @@ from isotrope.sae import SAE
 from isotrope.sae.objective import Batch, Fit, Gradients, Objective, Weights
 from isotrope.sae.penalty import Penalty
 from isotrope.sae.relu import ReluObjective
-from isotrope.sae.topk import TopK, TopKObjective
+from isotrope.sae.topk import MOST_REVIVED, TopK, TopKObjective
 from isotrope.training import initialisation
 from isotrope.training.optimiser import Adam
 from isotrope.training.recipe import Recipe
@@ -24,8 +24,8 @@ STEPS_AHEAD = 32
 
 
 def memory_needed(d: int, width: int) -> int:
-    """Bytes: weights, gradients and two moments of both matrices, and two 16-bit buffers."""
-    return d * width * (2 * 4 * 4 + 2 * 2)
+    """Bytes: weights, gradients and two moments of both matrices, small buffers, and the auxiliary loss."""
+    return d * width * (2 * 4 * 4 + 5) + d * min(width, MOST_REVIVED) * 20
 
 
 def _objective(recipe: Recipe, device: torch.device) -> Objective:
@@ -58,11 +58,9 @@ class Trainer:
         self.whiten = Transform(space, device, kernels.dtype)
         self._loss_weights = space.loss_weights().to(device)
         self._prepared_until = 0
-        self._replay = (
-            Replay(self._launch)
-            if kernels.replays and device.type == "cuda" and self.world.size == 1
-            else None
-        )
+        # A ReLU batch that takes several products has to wait for the size of each.
+        steady = self.world.size == 1 and recipe.batch_size <= kernels.chunk_rows(width)
+        self._replay = Replay(self._launch) if kernels.replays and device.type == "cuda" and steady else None
 
     def _batch(self, x: Tensor) -> Batch:
         return Batch(

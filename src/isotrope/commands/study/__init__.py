@@ -18,10 +18,10 @@ def run_study(
     """Run what the study in a TOML file still lacks, and write its report. See `StudyConfig`."""
     config = StudyConfig.of(config, options)
     plan = read_plan(Path(file).expanduser(), config.out, config.runtime)
-    # Each run guards its own settings, so the grid is free to grow.
-    folder = JobFolder(config.out, "study.json", {})
     if config.dry_run:
         return forecast(plan)
+    # Each run guards its own settings, so the grid is free to grow.
+    folder = JobFolder(config.out, "study.json", {})
     runner = Runner(plan, config.out)
     with folder.claimed():
         folder.update()
