@@ -78,3 +78,13 @@ def test_int8_shortlist_finds_the_exact_winners():
     found = make_kernels("numba", torch.bfloat16).top_k(x, encoder, bias, 40)
     torch.testing.assert_close(found.values, pre[found.tokens(), found.latents], rtol=0.01, atol=0)
     assert found.values.sum() / pre.topk(40).values.sum() == pytest.approx(1, abs=1e-4)
+
+
+@pytest.mark.parametrize("offset", [0, 300])
+def test_float32_winners_are_exact_even_where_bfloat16_is_poor(offset):
+    x, encoder = torch.randn(300, 256) + offset, torch.randn(3000, 256)
+    bias = -offset * encoder.sum(1)
+    found, expected = make_kernels("numba").top_k(x, encoder, bias, 16), (x @ encoder.T + bias).topk(16)
+    torch.testing.assert_close(
+        found.values.view(-1, 16).sort(descending=True).values, expected.values, atol=0.02, rtol=0
+    )

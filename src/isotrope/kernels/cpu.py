@@ -1,17 +1,21 @@
 """The CPU back end: oneDNN for the encoder's product, Numba for all that is sparse."""
 
+from collections.abc import Iterator
+
 import numba
 import numpy as np
 import torch
 from torch import Tensor
 
+from isotrope.devices import fast_dtype
 from isotrope.kernels import numba_rows, numba_select
 from isotrope.kernels.code import SparseCode
 from isotrope.kernels.gradient import RowGradient
 from isotrope.kernels.portable import PortableKernels, Usage, float_keys
 
-# Below these, rescoring a shortlist costs more than the int8 product saves.
-LATENTS_PER_LISTED, FEWEST_DIMENSIONS = 64, 256
+# Below these, rescoring a shortlist costs more than the cheaper product saves.
+LATENTS_PER_LISTED, SHORTEST_SIDE = 64, 256
+SAFETY = 2
 
 
 def _arrays(*tensors: Tensor) -> list[np.ndarray]:
@@ -46,29 +50,41 @@ class CpuKernels(PortableKernels):
         return torch.from_numpy(storage[start : start + size].reshape(shape))
 
     def top_k(self, x: Tensor, encoder: Tensor, bias: Tensor, k: int) -> SparseCode:
-        """An int8 product is twice as fast as a bfloat16 one, and good enough to draw up a shortlist."""
-        listed = k + k // 8 + 8
-        if (
-            self.dtype == torch.float32
-            or len(encoder) < LATENTS_PER_LISTED * listed
-            or x.shape[1] < FEWEST_DIMENSIONS
-        ):
+        """A product in half as many bits is twice as fast, and good enough to draw up a shortlist."""
+        listed, exact = k + k // 8 + 8, self.dtype == torch.float32
+        small = len(encoder) < LATENTS_PER_LISTED * listed or min(x.shape) < SHORTEST_SIDE
+        if small or (exact and fast_dtype(self.device) == torch.float32):
             return super().top_k(x, encoder, bias, k)
+        rough = self._in_bfloat16 if exact else self._in_int8
+        parts = (self._top_k(pre, listed) for pre in rough(x, encoder, bias))
+        estimates, shortlist = (torch.cat(each) for each in zip(*parts, strict=True))
+        scores = estimates.to(torch.float32, copy=True)
+        numba_rows.rescore(*_arrays(x, self.rounded("weight", encoder), bias, shortlist, scores))
+        values, places = self._top_k(scores, k)
+        latents = shortlist.gather(1, places.long())
+        if exact:
+            # Where rounding of the size seen on the list could have kept a winner off it, do the token again.
+            reach = estimates.amin(1) + SAFETY * (scores - estimates).abs().amax(1)
+            if (unsure := reach >= values.amin(1)).any():
+                again = super().top_k(x[unsure], encoder, bias, k)
+                values[unsure], latents[unsure] = again.values.view(-1, k), again.latents.view(-1, k)
+        return SparseCode.from_rows(latents, values, len(encoder))
+
+    def _in_bfloat16(self, x: Tensor, encoder: Tensor, bias: Tensor) -> Iterator[Tensor]:
+        return CpuKernels(self.device, torch.bfloat16).pre_activations(x, encoder, bias)
+
+    def _in_int8(self, x: Tensor, encoder: Tensor, bias: Tensor) -> Iterator[Tensor]:
         (tokens, token_scales), (weights, scales) = (
             self._quantised("tokens", x),
             self._quantised("weights", encoder),
         )
-        rows, parts = 2 * self.chunk_rows(len(encoder)), []
+        rows = 2 * self.chunk_rows(len(encoder))
         for chunk, chunk_scales in zip(tokens.split(rows), token_scales.split(rows), strict=True):
             sums = torch._int_mm(
                 chunk, weights.T, out=self.scratch("sums", len(chunk), len(encoder), torch.int32)
             )
             numba_rows.dequantise(*_arrays(sums, chunk_scales, scales, bias))
-            parts.append(self._top_k(sums.view(torch.float32), listed))
-        values, shortlist = (torch.cat(each) for each in zip(*parts, strict=True))
-        numba_rows.rescore(*_arrays(x, self.rounded("weight", encoder), bias, shortlist, values))
-        values, places = self._top_k(values, k)
-        return SparseCode.from_rows(shortlist.gather(1, places.long()), values, len(encoder))
+            yield sums.view(torch.float32)
 
     def _quantised(self, name: str, rows: Tensor) -> tuple[Tensor, Tensor]:
         integers, scales = self.scratch(name, len(rows), rows.shape[1], torch.int8), torch.empty(len(rows))
