@@ -124,7 +124,7 @@ class ModelOptions(Runtime):
     context: Annotated[Count, Field(gt=1)] | None = None
     """Tokens per context, BOS included: 128, or 1,024 in the paper's recipe."""
     precision: Literal["auto", "float32"] = "auto"
-    """auto runs products in 16 bits where that is faster and accurate enough; float32 never does."""
+    """auto runs products in 16 bits where that is faster and accurate enough; float32 is exact."""
     max_norm_ratio: Annotated[float, Field(gt=1)] = 10.0
     """Leave out tokens whose norm is over this multiple of the median; inf keeps them."""
     seed: Seed = 0

@@ -95,7 +95,7 @@ def row_gradient(
         )
     if extra is not None:
         place = tl.load(extra_places + latent)
-        gradient += tl.load(extra + place * d + lane, inside & (place >= 0), 0.0)
+        gradient += tl.load(extra + place * d + lane, lane < tl.where(place >= 0, d, 0), 0.0)
     row = tl.load(weights + at, inside, 0.0)
     if radial is not None:
         gradient += tl.load(radial + latent) * row
