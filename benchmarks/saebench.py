@@ -66,7 +66,8 @@ in_order = SimpleNamespace(permutation=np.asarray)
 prepared.classes = [
     [Binary(*(task.one_versus_rest(name, split, in_order) for split in SPLITS)) for name in task.classes]
 ]
-ours = rescored(*config.metrics)[1]
+with patch("isotrope.evaluation.scr.shows_bias", return_value=True):
+    ours = rescored(*config.metrics)[1]
 
 padded = torch.zeros(len(task.texts), 128, bench.d)
 for shard in bench.shards(task):
@@ -109,7 +110,7 @@ rows, worst = [["Metric", "Figures", "Largest gap", "sae-bench, s", "isotrope, s
 for name, (theirs, figures) in same.items():
     # sae-bench's KL divergence is NaN where a probability underflows.
     gaps = {
-        key: abs(ours[key] - value) / max(abs(value), 1)
+        key: abs(ours.metrics.get(key, {"value": np.inf})["value"] - value) / max(abs(value), 1)
         for key, value in figures.items()
         if np.isfinite(value)
     }

@@ -58,8 +58,9 @@ def whitening_seconds():
 
 topk, _ = ours(24, k=args.k)
 added = whitening_seconds()
-sparse, sparse_l0 = ours(30, arch="relu", l0=200)
-middle, middle_l0 = ours(6, arch="relu", l0=args.width // 30)
+# A ReLU code starts at twice its target, and a tiny learning rate holds it there.
+sparse, sparse_l0 = ours(12, arch="relu", l0=110, lr=1e-9)
+middle, middle_l0 = ours(6, arch="relu", l0=args.width // 36, lr=1e-9)
 dense, dense_l0 = ours(6, arch="relu", l1=0.02, recipe="paper")
 weight = torch.randn(args.width, batches[0].shape[1], device=device, dtype=dtype)
 product = median_seconds(

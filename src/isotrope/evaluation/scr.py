@@ -25,10 +25,15 @@ def scr(prepared: PreparedTask, latents: Latents, by_seed: list[list[Probed]]) -
             bases.append(base)
             gaps.append(gap[0])
         headline = np.select([bases[0] < bases[1], bases[0] > bases[1]], scores, np.nan)
-        room |= bases[0][0] != bases[1][0] and gaps[int(bases[0][0] > bases[1][0])] >= SMALLEST_GAP
+        room |= shows_bias([base[0] for base in bases], gaps)
         figures.append(
             named("scr_metric_threshold_{}", headline)
             | named("scr_dir1_threshold_{}", scores[0])
             | named("scr_dir2_threshold_{}", scores[1])
         )
     return prepared.over_seeds(figures) if room else "the biased probe shows no bias to remove"
+
+
+def shows_bias(bases: list[float], gaps: list[float]) -> bool:
+    """Whether the direction that counts has room to improve. Where it has none, SAEBench scores 0."""
+    return bases[0] != bases[1] and gaps[int(bases[0] > bases[1])] >= SMALLEST_GAP
