@@ -41,3 +41,8 @@ def test_verdicts():
     assert "no detectable difference" in sentence([0.0, 0.0, 0.0])
     assert "too few pairs" in sentence([0.1, 0.1001])
     assert "not equally sparse" in sentence([0.1, 0.2, 0.3], l0=30)
+
+
+def test_percent_needs_a_baseline_clear_of_zero():
+    assert Difference("l0", np.array([2.0, 2.0]), np.array([3.0, 3.0])).percent == 50
+    assert np.isnan(Difference("l0", np.array([-0.1, 0.11]), np.array([3.0, 3.0])).percent)

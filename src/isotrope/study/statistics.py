@@ -31,7 +31,9 @@ class Difference:
 
     @property
     def percent(self) -> float:
-        return 100 * self.mean / abs(float(self.before.mean())) if self.before.mean() else math.nan
+        """Undefined where the baseline is not clearly above 0."""
+        baseline = float(self.before.mean())
+        return 100 * self.mean / baseline if baseline > 2 * np.nan_to_num(sem(self.before)) else math.nan
 
     @property
     def interval(self) -> tuple[float, float]:
