@@ -23,6 +23,7 @@ LABELS = HEADLINES | {
     "frac_alive": "Share of latents alive",
     "explained_variance_legacy": "Explained variance, SAEBench legacy",
     "sae_top_1_test_accuracy_scale_free": "Sparse probing, top 1, scale-free",
+    "sae_top_1_test_accuracy_training_scale": "Sparse probing, top 1, training scale",
     "scr_metric_threshold_20_corrected": "SCR, top 20, corrected",
     "tpp_threshold_20_total_metric_corrected": "TPP, top 20, corrected",
 }
