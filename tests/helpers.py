@@ -11,6 +11,7 @@ from isotrope.training.space import Space
 from isotrope.training.trainer import Trainer
 from isotrope.whitening import Moments
 
+SMALL = {"width": 96, "batch_size": 128, "tokens": 12_800, "quiet": True}
 CPU = torch.device("cpu")
 _cuda, _mps = torch.cuda.is_available(), torch.mps.is_available()
 needs_cuda = [pytest.mark.gpu, pytest.mark.skipif(not _cuda, reason="needs CUDA")]
@@ -33,6 +34,13 @@ def activations(rows=6000, d=24, seed=0):
     return (code @ features + 0.005 * torch.randn(rows, d, generator=generator)) @ rotation + 1
 
 
+def transcoder_rows(rows=6000, d_in=24, d_out=24):
+    """Inputs beside a function of them that is partly linear."""
+    x, generator = activations(rows, d_in), torch.Generator().manual_seed(1)
+    first, second, direct = (torch.randn(d_in, d, generator=generator) / 4 for d in (d_in, d_out, d_out))
+    return torch.cat([x, ((x - 1) @ first).relu() @ second + x @ direct], 1)
+
+
 def make_kernels(back_end, dtype=torch.float32):
     """A back end's name, then optionally 'dense' or a device."""
     name, *rest = back_end.split()
@@ -49,7 +57,8 @@ def make_kernels(back_end, dtype=torch.float32):
 
 def make_trainer(x, back_end="numba", dtype=torch.float32, change=lambda recipe: recipe, **options):
     options = {"width": 100, "batch_size": 64, "tokens": 6400} | options
-    recipe = change(make_recipe(SaeOptions(**options), x.shape[1]))
+    inputs = options.pop("inputs", 0)
+    recipe = change(make_recipe(SaeOptions(**options), x.shape[1], inputs=inputs))
     trainer = Trainer(recipe, Space.fit(recipe, Moments.of([x]), x[:512]), make_kernels(back_end, dtype))
     trainer.initialise(x.to(trainer.kernels.device).split(recipe.batch_size), seed=0)
     return trainer
@@ -67,3 +76,19 @@ def random_sae(kind="topk", d=16, width=48, seed=0, metadata=None, centres_input
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def weights(result):
+    return (result.folder / "sae_weights.safetensors").read_bytes()
+
+
+def stop_at(monkeypatch, step, stop):
+    real = Trainer.step
+
+    def stopping(trainer, *batch):
+        if trainer.steps_done == step:
+            monkeypatch.setattr(Trainer, "step", real)
+            stop(trainer)
+        real(trainer, *batch)
+
+    monkeypatch.setattr(Trainer, "step", stopping)

@@ -11,6 +11,7 @@ from isotrope.config import (
     ExportConfig,
     LandscapeConfig,
     PushConfig,
+    SpectrumConfig,
     StudyConfig,
     TrainConfig,
 )
@@ -24,17 +25,19 @@ if TYPE_CHECKING:
     from isotrope.commands.export import export
     from isotrope.commands.landscape import landscape
     from isotrope.commands.push import push
+    from isotrope.commands.spectrum import spectrum
     from isotrope.commands.study import run_study
     from isotrope.commands.train import train, train_many
     from isotrope.formats import load
     from isotrope.kernels import SparseCode
-    from isotrope.sae import SAE
+    from isotrope.sae import SAE, Transcoder
     from isotrope.splicing import splice
 
 # Imported on first use: torch takes seconds to load, and `isotrope --help` should not wait for it.
 _HOMES = {
     "SAE": "sae",
     "SparseCode": "kernels",
+    "Transcoder": "sae",
     "browse": "commands.browse",
     "collect": "commands.collect",
     "demo": "commands.demo",
@@ -44,6 +47,7 @@ _HOMES = {
     "load": "formats",
     "push": "commands.push",
     "run_study": "commands.study",
+    "spectrum": "commands.spectrum",
     "splice": "splicing",
     "train": "commands.train",
     "train_many": "commands.train",
@@ -59,8 +63,10 @@ __all__ = [
     "LandscapeConfig",
     "PushConfig",
     "SparseCode",
+    "SpectrumConfig",
     "StudyConfig",
     "TrainConfig",
+    "Transcoder",
     "browse",
     "collect",
     "demo",
@@ -70,6 +76,7 @@ __all__ = [
     "load",
     "push",
     "run_study",
+    "spectrum",
     "splice",
     "train",
     "train_many",

@@ -30,6 +30,7 @@ COMMANDS = {
     "push": Command("push", config.PushConfig, _SAE),
     "browse": Command("browse", config.BrowseConfig, _SAE | {"nargs": "+"}),
     "study": Command("run_study", config.StudyConfig, {"metavar": "FILE", "help": "The study, in TOML."}),
+    "spectrum": Command("spectrum", config.SpectrumConfig),
     "landscape": Command("landscape", config.LandscapeConfig),
 }
 _FOR_MANY_PROCESSES = "collect", "train", "study"

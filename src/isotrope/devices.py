@@ -29,6 +29,7 @@ def use_device(name: str) -> torch.device:
     return device
 
 
+@cache
 def fast_dtype(device: torch.device, precision: str = "auto") -> torch.dtype:
     """bfloat16 where the hardware multiplies it; emulated, it is slower than float32."""
     if device.type == "cuda":

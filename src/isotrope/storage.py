@@ -110,8 +110,11 @@ def fingerprint(files: Iterable[Path]) -> str:
 class JobFolder:
     """The output folder of one job. Its record names the settings, so that no other job writes there."""
 
-    def __init__(self, path: Path, record_name: str, settings: dict[str, Any]) -> None:
-        self.path = path
+    def __init__(
+        self, path: Path, record_name: str, settings: dict[str, Any], defaults: dict[str, Any] | None = None
+    ) -> None:
+        """`defaults` stand in for settings that the record lacks."""
+        self.path, self._defaults = path, defaults or {}
         self.record_path = path / record_name
         self.settings = json.loads(json.dumps(settings))
         self.world = world()
@@ -133,7 +136,7 @@ class JobFolder:
         if "settings" not in record:
             raise InputError(f"{self.path} is not empty; choose another --out")
         for name, value in self.settings.items():
-            if (before := record["settings"].get(name)) != value:
+            if (before := record["settings"].get(name, self._defaults.get(name))) != value:
                 change = "has other content" if isinstance(value, dict) else f"was {before}, now {value}"
                 raise InputError(
                     f"{self.path} holds a different job ({flag(name)} {change}); choose another --out"

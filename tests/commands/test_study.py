@@ -122,3 +122,30 @@ def test_a_moved_study_keeps_its_runs_and_retrained_ones_are_scored_again(tmp_pa
     (moved / "text.jsonl").write_text(source["data"].read_text().replace("w1", "w2"))
     shutil.rmtree(moved / "out/runs")
     assert run(moved) != before
+
+
+def test_named_conditions_and_tuned_rates_on_synthetic_data(tmp_path):
+    (file := tmp_path / "study.toml").write_text(
+        """source = { synthetic = true, dimensions = 16, features = 48, active = 2 }
+        train = { arch = "batchtopk", width = 64, k = 3, batch_size = 256, tokens = "16k", seed = [4, 5, 6] }
+        compare = { plain = { whitening = "none" }, half = { strength = 0.5, denoise = 0.1 } }
+        tune = { lr = [1e-6, 0.01, 1000] }
+        eval = { tokens = "8k" }"""
+    )
+    assert len(isotrope.run_study(file, out=tmp_path / "out", dry_run=True).rows) == 10
+    report = isotrope.run_study(file, out=tmp_path / "out", quiet=True)
+    assert not report.failures
+    assert [each.recipe["lr"] for each in report.results] == [0.01] * 6
+    assert len(list((tmp_path / "out/runs").iterdir())) == 2 * 3 + 2 * 2
+    (comparison,) = report.comparisons
+    assert (comparison.baseline, comparison.condition, len(comparison.pairs)) == ("plain", "half", 3)
+    assert [each.key for each in comparison.tested] == ["explained_variance", "decoder_cosine", "firing_f1"]
+    assert "Learning rates" in report.page.read_text()
+
+
+def test_transcoders_with_a_closing_phase(tmp_path, study):
+    grid = "transcode = true\narch = 'gated'\nl0 = 4\nclosing_tokens = 512\n[store]\ntokens = '10k'"
+    report = isotrope.run_study(study(grid), out=tmp_path / "out", quiet=True)
+    assert not report.failures
+    assert report.comparisons[0].table == "Gated transcoder at equal L0"
+    assert all(each.value("kl_div_score") > 0 for each in report.results)

@@ -5,32 +5,13 @@ import signal
 import numpy as np
 import pytest
 import torch
-from helpers import activations, contents
+from helpers import SMALL, activations, contents, stop_at, weights
 from safetensors.torch import save_file
 
 import isotrope
 from isotrope import InputError
 from isotrope.activations import batches
 from isotrope.activations.tap import Tap
-from isotrope.training.trainer import Trainer
-
-SMALL = {"width": 96, "batch_size": 128, "tokens": 12_800, "quiet": True}
-
-
-def weights(result):
-    return (result.folder / "sae_weights.safetensors").read_bytes()
-
-
-def stop_at(monkeypatch, step, stop):
-    real = Trainer.step
-
-    def stopping(trainer, z):
-        if trainer.steps_done == step:
-            monkeypatch.setattr(Trainer, "step", real)
-            stop(trainer)
-        real(trainer, z)
-
-    monkeypatch.setattr(Trainer, "step", stopping)
 
 
 def test_from_a_model(trained):
@@ -95,19 +76,23 @@ def test_high_norm_rows_are_left_out_and_counted(tmp_path):
 
 
 @pytest.mark.parametrize("whitening", ["pca", "none"])
-@pytest.mark.parametrize("l0", [4, 12])
-def test_relu_is_steered_to_its_target(tmp_path, whitening, l0):
-    options = SMALL | {"tokens": "80k", "arch": "relu", "l0": l0, "whitening": whitening}
-    assert isotrope.train(activations=activations(60_000), out=tmp_path, **options).scores[
-        "l0"
-    ] == pytest.approx(l0, rel=0.1)
+@pytest.mark.parametrize("arch", ["relu", "batchtopk", "matryoshka", "jumprelu", "gated"])
+def test_l0_meets_its_target(tmp_path, whitening, arch):
+    options = SMALL | {"tokens": "80k", "arch": arch, "whitening": whitening}
+    variants = [{"l0": l0, "out": tmp_path / str(l0)} for l0 in (4, 8)]
+    results = isotrope.train_many(variants, activations=activations(60_000), **options)
+    assert [each.scores["l0"] for each in results] == pytest.approx([4, 8], rel=0.1)
+    assert min(each.scores["explained_variance"] for each in results) > 0.6
+    assert results[0].sae.architecture == arch
 
 
 def test_every_option_changes_the_result(tmp_path):
     changes = [{}, {"arch": "relu"}, {"arch": "relu", "l1": 0.1}, {"arch": "relu", "l1": 0.2}]
     single = {"width": 64, "k": 3, "l0": 4, "whitening": "none", "whitener_tokens": 512, "recipe": "paper"}
     single |= {"lr": 1e-3, "batch_size": 64, "tokens": 6400, "seed": 1, "data_seed": 1}
-    single |= {"held_out_tokens": 100}
+    single |= {"held_out_tokens": 100, "strength": 0.5, "denoise": 0.5, "loss_whitening": 0.5}
+    changes += [{"whitening": "zca"}, {"arch": "matryoshka"}, {"arch": "matryoshka", "prefixes": 48}]
+    changes += [{"arch": "batchtopk"}, {"transcode": True}, {"transcode": True, "skip": True}]
     changes += ({name: value} for name, value in single.items())
     variants = [change | {"out": tmp_path / str(i)} for i, change in enumerate(changes)]
     assert len(set(map(weights, isotrope.train_many(variants, activations=activations(), **SMALL)))) == len(
@@ -130,8 +115,15 @@ def test_saes_share_one_pass_and_match_lone_runs(tmp_path, source, tokens_read):
     assert sum(tokens_read) == 2 * one
 
 
-@pytest.mark.parametrize("arch", ["topk", "relu"])
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    ("arch", "number"),
+    [
+        ("topk", signal.SIGINT),
+        ("relu", signal.SIGTERM),
+        ("matryoshka", signal.SIGINT),
+        ("gated", signal.SIGTERM),
+    ],
+)
 def test_a_signal_saves_and_resuming_is_exact(tmp_path, source, monkeypatch, tokens_read, arch, number):
     monkeypatch.setattr(batches, "WINDOW_ROWS", 8192)
     options = source | SMALL | {"arch": arch, "batch_size": 1024, "tokens": "100k", "whitener_tokens": 2048}
@@ -197,6 +189,17 @@ def spoilt(value):
         ({"width": "100B"}, "GB of memory"),
         ({"layer": 3}, "--layer has no effect"),
         ({"l1": 0.1}, "needs --arch relu"),
+        ({"arch": "jumprelu", "k": 3}, "for jumprelu give --l0"),
+        ({"arch": "matryoshka", "prefixes": [8, 97]}, "above the width"),
+        ({"prefixes": 8}, "needs --arch matryoshka"),
+        ({"whitening": "none", "denoise": 0.5}, "--denoise has no effect"),
+        ({"strength": 1.5}, "--strength"),
+        ({"skip": True}, "add --transcode"),
+        ({"transcode": True, "activations": activations(d=7)}, "two halves"),
+        ({"closing_tokens": "1k"}, "needs a model"),
+        ({"closing_loss": "ce"}, "needs --closing-tokens"),
+        ({"zipf": 2}, "needs --synthetic"),
+        ({"synthetic": True}, "not both"),
         ({"widht": 3}, "did you mean 'width'"),
         ({"device": "cuda:99"}, "not available"),
     ],
@@ -220,3 +223,21 @@ def test_a_run_that_blows_up_without_nan_is_stopped(tmp_path):
     with pytest.raises(InputError, match="diverged"):
         isotrope.train(activations=activations(), lr=100, out=tmp_path, **SMALL)
     assert not (tmp_path / "sae_weights.safetensors").exists()
+
+
+def test_strength_0_is_no_whitening(tmp_path):
+    variants = [{"strength": 0, "out": tmp_path / "a"}, {"whitening": "none", "out": tmp_path / "b"}]
+    a, b = (
+        each.sae(activations()) for each in isotrope.train_many(variants, activations=activations(), **SMALL)
+    )
+    torch.testing.assert_close(a, b)
+
+
+def test_a_record_from_before_an_option_existed_counts_as_its_default(tmp_path):
+    first = isotrope.train(activations=activations(), out=tmp_path, **SMALL)
+    record = json.loads((tmp_path / "run.json").read_text())
+    del record["settings"]["strength"]
+    (tmp_path / "run.json").write_text(json.dumps(record))
+    assert isotrope.train(activations=activations(), out=tmp_path, **SMALL) == first
+    with pytest.raises(InputError, match=r"--strength was 1\.0"):
+        isotrope.train(activations=activations(), strength=0.5, out=tmp_path, **SMALL)

@@ -26,6 +26,10 @@ VARIANTS = {
     "topk": {"k": 2},
     "wide k": {"k": 60, "whitening": "none"},
     "relu": {"arch": "relu", "l0": 5},
+    "matryoshka": {"arch": "matryoshka", "k": 3, "whitening": "zca"},
+    "jumprelu": {"arch": "jumprelu", "l0": 5},
+    "gated": {"arch": "gated", "l0": 5},
+    "transcoder": {"arch": "batchtopk", "k": 3, "transcode": True, "skip": True},
     "paper topk": {"k": 2, "recipe": "paper"},
     "paper relu": {"arch": "relu", "l1": 0.05, "recipe": "paper"},
 }
@@ -49,10 +53,10 @@ def resumable(out):
 def _signalled(out, number):
     step = Trainer.step
 
-    def failing(trainer, z):
+    def failing(trainer, *batch):
         if trainer.steps_done == 20 and trainer.world.rank == 1:
             os.kill(os.getpid(), number)
-        step(trainer, z)
+        step(trainer, *batch)
 
     with patch.object(Trainer, "step", failing):
         resumable(out)

@@ -33,6 +33,7 @@ def torchrun(processes, *arguments):
 
 def assert_same_sae(a, b, x):
     a, b = isotrope.load(a), isotrope.load(b)
+    x = a.sides(x)[0]
     assert (a.encode(x) - b.encode(x)).norm() < 2e-3 * b.encode(x).norm()
     assert (a(x) - b(x)).norm() < 1e-3 * b(x).norm()
 
@@ -82,6 +83,7 @@ def test_study_collects_trains_and_scores_as_one_process_does(tmp_path, source):
         f"""source = {{ model = "{source["model"]}", layer = 1, data = "{source["data"]}", context = 32 }}
         store = {{ tokens = "40k" }}
         train = {{ k = [4, 9999], batch_size = 256, tokens = "5k", precision = "float32" }}
+        grid = {{ closing_tokens = 512 }}
         eval = {{ metrics = "core", context = 32 }}"""
     )
     ended = torchrun(2, "-m", "isotrope", "study", file, "--out", tmp_path / "two")

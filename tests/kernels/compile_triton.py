@@ -38,11 +38,12 @@ for options, dtype in (
     trainer = Trainer(replace(real.recipe, width=16_384), real.space, TritonKernels(meta, dtype))
     trainer._prepared_until, trainer.objective._density = 1, 0.001
     if "k" in options:
-        trainer.objective._revival.candidates = torch.arange(16_384, device=meta)
-        trainer.objective._revival.total = 16_384
+        trainer.objective.revival.candidates = torch.arange(16_384, device=meta)
+        trainer.objective.revival.total = 16_384
     trainer.step(torch.empty(2048, 768, device=meta))
 rows = torch.empty(16_384, 2304, device=meta)
-trainer.kernels.decode(trainer.kernels.top_k(rows[:8], rows, rows[:, 0], 80), rows)
+code = trainer.kernels.top_k(rows[:8], rows, rows[:, 0], 80)
+trainer.kernels.pull_back(code, rows, trainer.kernels.decode(code, rows), rows[:, 0])
 
 for capability in map(int, sys.argv[1:]):
     for kernel, types, constants, warps in variants.values():

@@ -5,7 +5,9 @@ from pathlib import Path
 
 from helpers import needs_triton
 
-KERNELS = "top_k count_positive gather_positive reconstruct count_by_latent bucket_by_latent row_gradient"
+KERNELS = (
+    "top_k count_positive gather_positive reconstruct pull_back count_by_latent bucket_by_latent row_gradient"
+)
 
 
 @needs_triton

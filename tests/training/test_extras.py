@@ -12,7 +12,7 @@ from isotrope import InputError
 SMALL = {"activations": activations(), "batch_size": 128, "tokens": 6400, "quiet": True}
 
 
-@pytest.mark.parametrize("kind", ["topk", "relu"])
+@pytest.mark.parametrize("kind", ["topk", "relu", "jumprelu"])
 @pytest.mark.parametrize("whitening", ["pca", "none"])
 def test_fine_tuning_starts_at_the_given_sae_and_improves_it(tmp_path, kind, whitening):
     given, x = random_sae(kind, d=24, centres_input=False), activations()[:100]
@@ -21,7 +21,7 @@ def test_fine_tuning_starts_at_the_given_sae_and_improves_it(tmp_path, kind, whi
         "whitening": whitening,
     }
     still = isotrope.train(**options, lr=1e-12, out=tmp_path / "still")
-    assert (still.sae.rule, still.sae.width) == (given.rule, 48)
+    assert (repr(still.sae.rule), still.sae.width) == (repr(given.rule), 48)
     torch.testing.assert_close(still.sae(x), given(x), atol=1e-3, rtol=1e-3)
     assert (
         isotrope.train(**options, out=tmp_path / "tuned").scores["explained_variance"]
@@ -32,7 +32,7 @@ def test_fine_tuning_starts_at_the_given_sae_and_improves_it(tmp_path, kind, whi
 @pytest.mark.parametrize(
     ("kind", "d", "options", "message"),
     [
-        ("jumprelu", 24, {}, "only topk and relu"),
+        ("jumprelu", 24, {"arch": "gated"}, "has arch jumprelu"),
         ("topk", 16, {}, "takes 16"),
         ("topk", 24, {"width": 64}, "has width 48"),
         ("topk", 24, {"l1": 1}, "needs --arch relu"),

@@ -5,7 +5,7 @@ from isotrope.training.recipe import make_recipe, text_options
 
 
 def test_paper_recipe_is_appendix_a():
-    recipe = make_recipe(SaeOptions(recipe="paper", arch="relu", l1=0.02), d=768)
+    recipe = make_recipe(SaeOptions(recipe="paper", arch="relu", l1=0.02), 768)
     assert (recipe.steps, recipe.batch_size, recipe.whitener_tokens) == (244_140, 2048, 20_480)
     assert (recipe.penalty.warmup_steps, recipe.dead_after, recipe.betas) == (5000, 10_000_000, (0.9, 0.999))
     rates = [recipe.learning_rate(step) for step in (0, 500, 1000, 195_312, 219_726, 244_140)]
@@ -16,7 +16,7 @@ def test_paper_recipe_is_appendix_a():
 
 def test_default_rate_follows_width_batch_and_length():
     def rate(**options):
-        return make_recipe(SaeOptions(**{"width": 4096, "tokens": "20M"} | options), d=768).lr
+        return make_recipe(SaeOptions(**{"width": 4096, "tokens": "20M"} | options), 768).lr
 
     assert rate(width=65_536) < rate() < rate(tokens="2M")
     assert rate(batch_size=512) < rate()

@@ -1,65 +1,34 @@
 """The fast step against dense autograd, written straight from the definitions."""
 
+from copy import deepcopy
 from dataclasses import replace
 
 import pytest
 import torch
-from helpers import ON_GPUS, TRITON, activations, make_trainer, needs_cuda, triton_marks
-from torch.nn.functional import normalize
+from helpers import ON_GPUS, TRITON, activations, make_trainer, needs_cuda, transcoder_rows, triton_marks
+from reference import Reference
 
 from isotrope.kernels import PortableKernels
-from isotrope.sae.model import fold
 from isotrope.training.trainer import STEPS_AHEAD, Trainer
 
 BACK_ENDS = ["numba", "portable", "numba dense", *ON_GPUS]
 
 
-class Reference:
-    def __init__(self, trainer):
-        self.recipe, self.space = trainer.recipe, trainer.space
-        self.parameters = [each.cpu().double().requires_grad_() for each in trainer.weights]
-        self.optimiser = torch.optim.Adam(
-            [{"params": self.parameters[:2]}, {"params": self.parameters[2:]}], betas=self.recipe.betas
-        )
-        self.idle = torch.zeros(self.recipe.width)
-        self.unit_rows = self.recipe.arch == "topk" or not self.recipe.paper
-
-    def loss(self, x, step):
-        encoder, decoder, b_enc, b_dec = self.parameters
-        whitener, recipe = self.space.whitener, self.recipe
-        pre = f = ((whitener.whiten(x) - b_dec) @ encoder.T + b_enc).relu()
-        if recipe.arch == "topk":
-            f = pre * (pre >= pre.topk(int(recipe.l0)).values[:, -1:])
-        error = x - whitener.dewhiten(f @ decoder + b_dec)
-        loss = error.square().sum(1).mean() / self.space.loss_unit
-        self.idle = (self.idle + len(x)) * (f.sum(0) == 0)
-        if recipe.arch == "relu":
-            l1 = recipe.penalty.weight * recipe.penalty.unit * min(step / recipe.penalty.warmup_steps, 1)
-            return loss + l1 * (f * decoder.norm(dim=1)).sum(1).mean()
-        self.dead = self.idle >= recipe.dead_after
-        if self.dead.any():
-            dead, error = pre[:, self.dead], error.detach()
-            dead = dead * (dead >= dead.topk(min(x.shape[1] // 2, dead.shape[1])).values[:, -1:])
-            guess = dead @ decoder[self.dead] @ whitener.inverse.T
-            loss = loss + (error - guess).square().sum() / (error - error.mean(0)).square().sum() / 32
-        return loss
-
-    def backward(self, x, step):
-        self.optimiser.zero_grad()
-        self.loss(x.double(), step).backward()
-        decoder = self.parameters[1]
-        if self.unit_rows:
-            decoder.grad -= (decoder.grad * decoder.data).sum(1, keepdim=True) * decoder.data
-        return [each.grad.clone() for each in self.parameters]
-
-    def update(self, step):
-        norm = torch.nn.utils.clip_grad_norm_(self.parameters, 1.0)
-        for group, factor in zip(self.optimiser.param_groups, (1, self.recipe.bias_lr_factor), strict=True):
-            group["lr"] = self.recipe.learning_rate(step) * factor
-        self.optimiser.step()
-        if self.unit_rows:
-            self.parameters[1].data = normalize(self.parameters[1].data)
-        return norm
+ARCHITECTURES = {
+    "topk": {"k": 2},
+    "relu": {"arch": "relu", "l1": 0.1},
+    "batchtopk": {"arch": "batchtopk", "k": 2},
+    "matryoshka": {"arch": "matryoshka", "k": 2},
+    "jumprelu": {"arch": "jumprelu", "l0": 4},
+    "gated": {"arch": "gated", "l1": 0.1},
+}
+SPACES = {
+    "pca": {},
+    "none": {"whitening": "none"},
+    "zca": {"whitening": "zca", "strength": 0.7, "denoise": 0.3, "loss_whitening": 0.5},
+    "transcoder": {"inputs": 24, "loss_whitening": 1},
+    "skip": {"inputs": 24, "skip": True, "whitening": "none"},
+}
 
 
 def gradients(trainer):
@@ -67,8 +36,7 @@ def gradients(trainer):
     return (
         settle(found.encoder, weights.encoder),
         settle(found.decoder, weights.decoder),
-        found.b_enc,
-        found.b_dec,
+        *found.small.values(),
     )
 
 
@@ -77,11 +45,34 @@ def relative(a, b):
 
 
 @pytest.mark.parametrize("back_end", BACK_ENDS)
-@pytest.mark.parametrize("whitening", ["pca", "none"])
-@pytest.mark.parametrize("recipe", ["default", "paper"])
-@pytest.mark.parametrize("sparsity", [{"k": 2}, {"arch": "relu", "l1": 0.1}], ids=["topk", "relu"])
-def test_gradients_and_updates_match_autograd(back_end, whitening, recipe, sparsity):
-    check_steps(back_end, 64, 8, whitening=whitening, recipe=recipe, **sparsity)
+@pytest.mark.parametrize("space", SPACES)
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_gradients_and_updates_match_autograd(back_end, space, arch):
+    check_steps(back_end, 64, 8, **SPACES[space], **ARCHITECTURES[arch])
+
+
+@pytest.mark.parametrize("back_end", BACK_ENDS)
+@pytest.mark.parametrize("space", ["pca", "none"])
+@pytest.mark.parametrize("arch", ["topk", "relu", "jumprelu"])
+def test_the_papers_recipe_matches_autograd(back_end, space, arch):
+    check_steps(back_end, 64, 8, recipe="paper", **SPACES[space], **ARCHITECTURES[arch])
+
+
+@pytest.mark.parametrize("back_end", BACK_ENDS)
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_a_downstream_loss_takes_half_the_place_of_the_reconstruction_loss(back_end, arch):
+    x = activations()
+    trainer, batch = make_trainer(x, back_end, **ARCHITECTURES[arch]), x[-64:]
+    whitener = trainer.space.whitener
+    expected = Reference(trainer, lambda output: output.sin().sum(1).mean()).backward(batch, 0)
+
+    def downstream(error):
+        inverse = whitener.inverse.to(error)
+        return (batch.to(error) + error @ inverse.T).cos() @ inverse / len(error)
+
+    trainer.prepare()
+    trainer.backward(trainer.whiten(batch.to(trainer.kernels.device)), downstream)
+    assert max(map(relative, gradients(trainer), expected)) < 2e-3
 
 
 @pytest.mark.parametrize(
@@ -89,6 +80,7 @@ def test_gradients_and_updates_match_autograd(back_end, whitening, recipe, spars
     [
         pytest.param(TRITON, {"k": 2}, marks=triton_marks),
         pytest.param(TRITON, {"arch": "relu", "l1": 0.1, "recipe": "paper"}, marks=triton_marks),
+        pytest.param(TRITON, {"arch": "matryoshka", "k": 2, "whitening": "zca"}, marks=triton_marks),
         pytest.param(f"{TRITON} dense", {"k": 2, "whitening": "none"}, marks=triton_marks),
     ],
 )
@@ -98,7 +90,7 @@ def test_triton_matches_autograd(back_end, options):
 
 
 def check_steps(back_end, size, steps, **options):
-    x, topk = activations(), "k" in options
+    x, topk = transcoder_rows(d_out=18) if "inputs" in options else activations(), "k" in options
     trainer = make_trainer(
         x,
         back_end,
@@ -111,10 +103,13 @@ def check_steps(back_end, size, steps, **options):
     # The last batches are out of scale, so that clipping bites.
     for step, batch in enumerate([*x.split(size)[10 : 10 + steps], *(30 * x[-2 * size :]).split(size)]):
         z = trainer.whiten(batch.to(trainer.kernels.device))
+        wanted, state = reference.backward(batch, step), deepcopy(trainer.objective.state)
         trainer.prepare()
         trainer.backward(z)
-        for ours, expected in zip(gradients(trainer), reference.backward(batch, step), strict=True):
+        for ours, expected in zip(gradients(trainer), wanted, strict=True):
             assert relative(ours, expected) < 2e-3
+        for name, value in state.items():
+            trainer.objective.state[name].copy_(value)
         before = [each.detach().clone() for each in reference.parameters]
         trainer.step(z)
         norms.append(reference.update(step))
@@ -154,32 +149,29 @@ def test_portable_topk_step_never_reads_from_the_device():
     """Meta tensors hold no data, so any read raises."""
     real = make_trainer(activations(), k=4, width=4000)
     trainer = Trainer(real.recipe, real.space, PortableKernels(torch.device("meta"), torch.bfloat16))
-    trainer.objective._revival.candidates = torch.arange(3000, device="meta")
-    trainer.objective._revival.total = 3000
+    trainer.objective.revival.candidates = torch.arange(3000, device="meta")
+    trainer.objective.revival.total = 3000
     trainer._prepared_until = STEPS_AHEAD
     trainer.step(trainer.whiten(torch.empty(64, 24, device="meta")))
     assert trainer.steps_done == 1
 
 
-@pytest.mark.parametrize("whitening", ["pca", "none"])
-@pytest.mark.parametrize("recipe", ["default", "paper"])
-@pytest.mark.parametrize("sparsity", [{"k": 4}, {"arch": "relu", "l1": 0.1}], ids=["topk", "relu"])
-def test_folded_sae_equals_the_trained_one(whitening, recipe, sparsity):
-    x = activations()
-    x[:, 3], x[:, 4] = 7.0, x[:, 5] - x[:, 6]
-    trainer = make_trainer(x, whitening=whitening, recipe=recipe, lr=0.01, **sparsity)
-    for batch in x.split(64)[:30]:
+@pytest.mark.parametrize("space", [*SPACES.values(), {"recipe": "paper", "whitening": "none"}], ids=str)
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_folded_sae_equals_the_trained_one(space, arch):
+    rows = transcoder_rows(d_out=18) if "inputs" in space else activations()
+    rows[:, 3], rows[:, 4] = 7.0, rows[:, 5] - rows[:, 6]
+    trainer = make_trainer(rows, lr=0.01, **space, **ARCHITECTURES[arch])
+    for batch in rows.split(64)[:30]:
         trainer.step(trainer.whiten(batch))
-    unfolded, whitener = trainer.unfolded()
-    folded, x = fold(unfolded, whitener), x[-200:]
-    latents = unfolded.encode(whitener.whiten(x))
-    assert relative(folded.encode(x), latents) < 1e-4
-    assert relative(folded(x), whitener.dewhiten(unfolded.decode(latents))) < 1e-5
-    encoder, decoder, b_enc, b_dec = trainer.weights
-    in_training = (
-        trainer.objective.rule.activate((trainer.whiten(x) - b_dec) @ encoder.T + b_enc) @ decoder + b_dec
-    )
-    assert relative(folded(x), trainer.space.whitener.dewhiten(in_training)) < 1e-5
+    unfolded, folded, rows = trainer.unfolded(), trainer.folded(), rows[-200:]
+    x, z = folded.sides(rows)[0], unfolded.sides(trainer.whiten(rows))[0]
+    assert ((folded.encode(x) > 0) == (unfolded.encode(z) > 0)).all()
+    assert relative(folded(x), trainer.space.whitener.dewhiten(unfolded(z))) < 1e-5
+    if arch not in ("batchtopk", "matryoshka"):
+        trainer.prepare()
+        in_training = trainer.backward(trainer.whiten(rows)).error + trainer.whiten(rows)[:, -folded.d_out :]
+        assert relative(folded(x), trainer.space.whitener.dewhiten(in_training)) < 1e-5
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def test_weighted_loss_is_the_raw_loss():
     x = activations().double()
     whitener = Whitener.pca(Moments.of([x]))
     z = torch.randn_like(x)
-    weighted = (z - whitener.whiten(x)).square() @ whitener.raw_loss_weights()
+    weighted = (z - whitener.whiten(x)).square() @ whitener.loss_weights()
     torch.testing.assert_close(weighted, (whitener.dewhiten(z) - x).square().sum(1))
 
 

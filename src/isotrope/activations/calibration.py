@@ -49,7 +49,7 @@ def calibrate(
     tokens = contexts[:rows].to(tap.device)
     exact = tap.read(tokens)
     exclusion = Exclusion.calibrated(
-        exact, tokens, tuple(sorted(set(tap.vocabulary.special))), max_norm_ratio
+        exact, tokens, tuple(sorted(set(tap.vocabulary.special))), max_norm_ratio, tap.input_columns
     )
     kept, _ = exclusion.apply(exact, tokens)
     exact = exact[kept]

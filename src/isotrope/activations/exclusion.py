@@ -28,19 +28,29 @@ class TokenCounts:
 class Exclusion:
     special_ids: tuple[int, ...] = ()
     max_norm: float | None = None
+    # In a transcoder's rows, the module's input. It is usually normalised, so only the output's norm counts.
+    input_columns: int = 0
 
     @classmethod
-    def calibrated(cls, x: Tensor, tokens: Tensor | None, special_ids: tuple[int, ...], ratio: float) -> Self:
+    def calibrated(
+        cls,
+        x: Tensor,
+        tokens: Tensor | None,
+        special_ids: tuple[int, ...],
+        ratio: float,
+        input_columns: int = 0,
+    ) -> Self:
         """Fix the limit at `ratio` times a sample's median norm, so that it does not vary by batch."""
-        ordinary, _ = cls(special_ids).apply(x, tokens)
+        ordinary, _ = cls(special_ids, None, input_columns).apply(x, tokens)
         if not ordinary.any():
             raise InputError("the data holds nothing but padding and special tokens")
-        return cls(special_ids, ratio * float(_norms(x)[ordinary].median()) if math.isfinite(ratio) else None)
+        median = float(_norms(x[..., input_columns:])[ordinary].median())
+        return cls(special_ids, ratio * median if math.isfinite(ratio) else None, input_columns)
 
     def apply(self, x: Tensor, tokens: Tensor | None = None) -> tuple[Tensor, TokenCounts]:
         """Which rows of x [..., d] are kept. Where there are no token ids, all-zero rows are padding."""
-        norms = _norms(x)
-        if not norms.isfinite().all():
+        norms = _norms(x[..., self.input_columns :])
+        if not (norms + _norms(x[..., : self.input_columns])).isfinite().all():
             raise InputError("the activations hold NaN or infinite values, or values too large to square")
         special = norms == 0 if tokens is None else torch.isin(tokens, tokens.new_tensor(self.special_ids))
         high = (norms > (self.max_norm or math.inf)) & ~special

@@ -21,10 +21,14 @@ _SCAN_ROWS = 8192
 class _OwnRows:
     provenance = Provenance()
 
-    def __init__(self, held_out: Tensor, max_norm_ratio: float) -> None:
+    def __init__(self, held_out: Tensor, max_norm_ratio: float, transcode: bool) -> None:
         self.d = held_out.shape[1]
+        if transcode and self.d % 2:
+            raise InputError(
+                f"--transcode reads rows as two halves, input and output, but they have {self.d} columns"
+            )
         self._content = 0
-        self.exclusion = Exclusion.calibrated(held_out, None, (), max_norm_ratio)
+        self.exclusion = Exclusion.calibrated(held_out, None, (), max_norm_ratio, self.d // 2 * transcode)
         self._held_out = self._chunk(held_out, 0).rows.cpu()
 
     def _chunk(self, rows: Tensor, epoch: int) -> Chunk:
@@ -44,7 +48,12 @@ class _OwnRows:
 
 class ArraySource(_OwnRows):
     def __init__(
-        self, arrays: Sequence[Array], held_out_tokens: int, max_norm_ratio: float, seed: int
+        self,
+        arrays: Sequence[Array],
+        held_out_tokens: int,
+        max_norm_ratio: float,
+        seed: int,
+        transcode: bool = False,
     ) -> None:
         self.blocks, self.seed = Blocks(arrays), seed
         if self.blocks.rows < 20:
@@ -54,7 +63,7 @@ class ArraySource(_OwnRows):
         held_out = min(-(-held_out_tokens // self.blocks.block_rows), max(len(order) // 10, 1))
         self._training = order[held_out:]
         rows = self.blocks.read(order[:held_out], torch.device("cpu"))
-        super().__init__(rows.nan_to_num(0, 0, 0), max_norm_ratio)
+        super().__init__(rows.nan_to_num(0, 0, 0), max_norm_ratio, transcode)
         self.size: int | None = sum(map(self._scan, arrays), TokenCounts()).kept - len(self._held_out)
 
     def _scan(self, array: Array) -> TokenCounts:
@@ -80,7 +89,12 @@ class IterableSource(_OwnRows):
     """Batches in the order given. The first ones are held out. A one-shot iterator is read once."""
 
     def __init__(
-        self, batches: Iterable[Any], tokens: int | None, held_out_tokens: int, max_norm_ratio: float
+        self,
+        batches: Iterable[Any],
+        tokens: int | None,
+        held_out_tokens: int,
+        max_norm_ratio: float,
+        transcode: bool = False,
     ) -> None:
         self._batches = batches
         self._one_shot = isinstance(batches, Iterator)
@@ -100,7 +114,7 @@ class IterableSource(_OwnRows):
         if sum(map(len, head)) < wanted:
             raise InputError(f"the iterable gave only {sum(map(len, head))} rows, too few to fit a whitener")
         first = torch.cat(head)
-        super().__init__(first[:wanted], max_norm_ratio)
+        super().__init__(first[:wanted], max_norm_ratio, transcode)
         self._content = sum(key for _, key in sizes_and_keys) % 2**64
         self.size = None if rows is None else rows - wanted
         self._held_out_keys = _row_keys(first[:wanted])

@@ -39,7 +39,7 @@ def open_model_and_text(options: SourceOptions) -> tuple[Tap, Contexts]:
     if options.model is None or options.layer is None:
         raise InputError("give --model and --layer")
     documents = Documents(options.data, options.text_column, options.split)
-    tap = Tap(options.model, options.layer, use_device(options.device), options.revision)
+    tap = Tap(options.model, options.layer, use_device(options.device), options.revision, options.transcode)
     length = options.context or min(DEFAULT_CONTEXT, tap.longest)
     tap.check_context(length)
     return tap, Contexts(documents, tap.vocabulary, length, options.held_out_tokens, options.seed)
@@ -79,6 +79,7 @@ class ModelSource:
             data=documents.name if documents.on_hub else ", ".join(file.name for file in documents.files[:5]),
             precision=self.calibration.precision,
             precision_error=self.calibration.error,
+            input_hook_name=self.tap.site.input_hook_name if options.transcode else None,
         )
         self._rows_per_chunk = max(CHUNK_TOKENS // length, 1)
 
@@ -115,7 +116,7 @@ def sources_side_by_side(layers: Sequence[SourceOptions]) -> list[ModelSource]:
     """Sources that differ in their layer only. They share the model, and so one precision that suits all."""
     tap, contexts = open_model_and_text(layers[0])
     for each in layers:
-        find_site(tap.files.skeleton, each.layer or 0)
+        find_site(tap.files.skeleton, each.layer or 0, each.transcode)
     taps = [tap, *(tap.beside(each.layer or 0) for each in layers[1:])]
     ladder = reduced_precisions(tap.device, layers[0].precision)
     while True:

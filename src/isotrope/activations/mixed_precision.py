@@ -66,6 +66,8 @@ class Product(nn.Module):
         self._prepared: Tensor | None = None
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.requires_grad:
+            return nn.functional.linear(x.float(), self.weight, self.bias)
         weight = packed(self.stored, self._dtype) if self._prepared is None else self._prepared
         # On a GPU, memory is too scarce to keep a float32 copy, and making one is cheap.
         if x.is_cpu or self._dtype != torch.float32:

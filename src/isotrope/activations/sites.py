@@ -20,13 +20,24 @@ class Site:
     hook_name: str  # SAELens's name for it, where there is one
     blocks: str  # the path of the model's list of blocks
     block: int | None  # the block that the module is, or lies in
+    with_input: bool = False  # whether a row is the module's input followed by its output
+
+    @property
+    def input_hook_name(self) -> str:
+        """SAELens names an MLP's input. Other inputs go by their module."""
+        return (
+            f"blocks.{self.block}.mlp.hook_in"
+            if self.module == f"{self.blocks}.{self.block}.mlp"
+            else self.module
+        )
 
     @property
     def is_block(self) -> bool:
         return self.module == f"{self.blocks}.{self.block}"
 
 
-def find_site(model: Any, layer: int | str) -> Site:
+def find_site(model: Any, layer: int | str, with_input: bool = False) -> Site:
+    """`with_input` is for a transcoder, and makes a number mean that block's MLP."""
     modules = dict(model.named_modules())
     depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
     lists = [
@@ -41,7 +52,9 @@ def find_site(model: Any, layer: int | str) -> Site:
             raise InputError(
                 f"the model has no layer {layer}; its blocks are 0 to {len(modules[blocks]) - 1}"
             )
-        layer = f"{blocks}.{layer}"
+        layer = f"{blocks}.{layer}" + ".mlp" * with_input
+    elif with_input:
+        layer = re.sub(r"^blocks\.(\d+)\.(mlp\.hook_in|hook_mlp_out)$", rf"{blocks}.\1.mlp", layer)
     spellings = hooks.get(layer), layer, f"{model.base_model_prefix}.{layer}"
     module = next((name for name in spellings if name and name in modules), None)
     if module is None:
@@ -51,7 +64,7 @@ def find_site(model: Any, layer: int | str) -> Site:
         )
     within = re.match(rf"{re.escape(blocks)}\.(\d+)", module)
     hook_name = next((hook for hook, name in hooks.items() if name == module), module)
-    return Site(module, hook_name, blocks, int(within[1]) if within else None)
+    return Site(module, hook_name, blocks, int(within[1]) if within else None, with_input)
 
 
 def _hooks(blocks: nn.ModuleList, path: str) -> dict[str, str]:

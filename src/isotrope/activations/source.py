@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -25,6 +25,8 @@ class Provenance:
     data: str | None = None
     precision: str | None = None
     precision_error: float | None = None
+    input_hook_name: str | None = None  # for a transcoder
+    synthetic: dict[str, Any] | None = None  # the options and seed of data with known features
 
 
 class Chunk(NamedTuple):
@@ -34,7 +36,7 @@ class Chunk(NamedTuple):
 
 
 class Source(Protocol):
-    d: int
+    d: int  # columns; for a transcoder, the input's and then the output's
     provenance: Provenance
     exclusion: Exclusion
     size: int | None  # training rows in one pass, if known

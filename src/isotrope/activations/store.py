@@ -36,9 +36,8 @@ class Store:
         if not self.record.get("finished"):
             raise InputError(f"{folder} is unfinished; run the same collect command again to finish it")
         self.provenance = Provenance(**self.record["provenance"])
-        self.exclusion = Exclusion(
-            tuple(self.record["exclusion"]["special_ids"]), self.record["exclusion"]["max_norm"]
-        )
+        rule = self.record["exclusion"]
+        self.exclusion = Exclusion(**rule | {"special_ids": tuple(rule["special_ids"])})
         self.counts = TokenCounts(**self.record["counts"])
         self.blocks = Blocks([on_disk(shard_path(folder, number)) for number in range(self.record["shards"])])
         self.d = self.blocks.d

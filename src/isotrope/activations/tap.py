@@ -1,8 +1,8 @@
 """A model run up to one module, or on from it."""
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import cached_property, partial
 from typing import Any
 from unittest.mock import patch
@@ -30,6 +30,13 @@ def with_first(output: Any, x: Tensor) -> Any:
     return (x, *output[1:]) if isinstance(output, tuple | list) else x
 
 
+def module_input(args: tuple[Any, ...], keywords: dict[str, Any]) -> Tensor:
+    x = args[0] if args else keywords.get("hidden_states")
+    if not isinstance(x, Tensor) or not x.is_floating_point():
+        raise InputError("this module does not read activations, so it cannot be transcoded")
+    return x
+
+
 def _per_token(output: Any, tokens: Tensor, site: Site) -> Tensor:
     x = first_of(output)
     # Some models merge rows and positions inside a block.
@@ -40,18 +47,28 @@ def _per_token(output: Any, tokens: Tensor, site: Site) -> Tensor:
 
 class Tap:
     def __init__(
-        self, name: str, layer: int | str, device: torch.device, revision: str | None = None
+        self,
+        name: str,
+        layer: int | str,
+        device: torch.device,
+        revision: str | None = None,
+        with_input: bool = False,
     ) -> None:
         self.files = ModelFiles(name, revision)
-        self.site = find_site(self.files.skeleton, layer)
+        self.site = find_site(self.files.skeleton, layer, with_input)
         self.vocabulary = Vocabulary(
             self.files.tokenizer, self.files.skeleton.get_input_embeddings().weight.shape[0]
         )
         self.device, self._precision = device, FLOAT32
         # Shared with the taps `beside` this one.
         self._sites, self._unclaimed = [self.site], dict[Any, Tensor]()
+        self._input_columns: dict[Site, int] = {}
         # On a CPU, intermediate results of this many tokens stay in cache.
         self.batch_tokens = 1024 if device.type == "cpu" else 16_384
+
+    def contexts_at_once(self, length: int) -> int:
+        """How many contexts' logits to hold at a time."""
+        return max((2**23 if self.device.type == "cpu" else 2**28) // (length * self.vocabulary.size), 1)
 
     @cached_property
     def model(self) -> Any:
@@ -85,17 +102,21 @@ class Tap:
             last = max(blocks) + 1 if len(blocks) == len(self._sites) else None
             set_precision(model.get_submodule(self.site.blocks)[:last], self._precision)
 
-    @contextmanager
-    def _hooked(self, site: Site, change: Callable[[Any], Any]) -> Iterator[None]:
+    def _hooked(self, site: Site, change: Callable[..., Any]) -> AbstractContextManager[Any]:
+        """`change` takes the module's arguments, keywords and output."""
         module = self.model.get_submodule(site.module)
-        with module.register_forward_hook(lambda _module, _inputs, output: change(output)):
-            yield
+        return module.register_forward_hook(lambda _module, *seen: change(*seen), with_kwargs=True)
+
+    @property
+    def input_columns(self) -> int:
+        """How many of a row's columns are the module's input. Known once anything has been read."""
+        return self._input_columns[self.site] if self.site.with_input else 0
 
     def beside(self, layer: int | str) -> "Tap":
         """A tap at another layer of the same model. When both read the same tokens, the model runs once."""
         self.model  # noqa: B018  # Loaded now, so that both have the one copy.
         other = copy.copy(self)
-        other.site = find_site(self.files.skeleton, layer)
+        other.site = find_site(self.files.skeleton, layer, self.site.with_input)
         self._sites.append(other.site)
         return other
 
@@ -116,7 +137,10 @@ class Tap:
     def _outputs(self, tokens: Tensor, sites: list[Site]) -> dict[Site, Any]:
         outputs: dict[Site, Any] = {}
 
-        def keep(site: Site, output: Any) -> None:
+        def keep(site: Site, args: tuple[Any, ...], keywords: dict[str, Any], output: Any) -> None:
+            if site.with_input:
+                sides = [_per_token(each, tokens, site) for each in (module_input(args, keywords), output)]
+                output, self._input_columns[site] = torch.cat(sides, -1), sides[0].shape[-1]
             if outputs.keys() >= set(sites) - {site}:
                 outputs[site] = output
                 raise _Reached
@@ -131,9 +155,8 @@ class Tap:
             raise InputError(f"the model never runs module '{missed[0].module}'")
         return outputs
 
-    @torch.no_grad()
     def logits(self, tokens: Tensor, x: Tensor) -> Tensor:
-        """The model's output with x in place of the tap's activations."""
+        """The model's output with x in place of the module's. It is differentiable in x."""
         return self._logits(tokens, x, self._block_output)
 
     def _logits(self, tokens: Tensor, x: Tensor, block_output: Any) -> Tensor:
@@ -144,7 +167,9 @@ class Tap:
                         patch.object(block, "forward", lambda *_, **__: with_first(block_output, x))
                     )
             stack.enter_context(
-                self._hooked(self.site, lambda output: with_first(output, x.reshape(first_of(output).shape)))
+                self._hooked(
+                    self.site, lambda _a, _k, output: with_first(output, x.reshape(first_of(output).shape))
+                )
             )
             return self.model(input_ids=tokens, use_cache=False).logits
 
@@ -154,7 +179,7 @@ class Tap:
 
         They cannot where later blocks read more than the residual stream, such as shared keys.
         """
-        if not self.site.is_block:
+        if not self.site.is_block or self.site.with_input:
             return None
         tokens = torch.arange(8, device=self.device)[None]
         output = self._outputs(tokens, [self.site])[self.site]

@@ -52,7 +52,7 @@ class Observations:
             self._add(*part)
 
     def _add(self, tokens: Tensor, x: Tensor, kept: Tensor) -> None:
-        code = self.sae.encode(x, sparse=True)
+        code = self.sae.encode(self.sae.sides(x)[0], sparse=True)
         code = code.with_values(code.values * kept.flatten()[code.tokens()])
         self.tokens_seen += int(kept.sum())
         if not (fired := code.values > 0).any():

@@ -31,13 +31,13 @@ def nearest(sae: SAE, other: SAE, count: int) -> Ranking:
 def promoted(sae: SAE, model: Any, count: int) -> list[list[int]]:
     """Through the final norm and the unembedding, as if no block lay between."""
     unembedding, rows = model.get_output_embeddings().weight, sae.W_dec
-    if unembedding.shape[1] != sae.d_in:
+    if unembedding.shape[1] != sae.d_out:
         return [[] for _ in rows]
     norms = (
         getattr(part, name, None) for part in (model.base_model, model.get_decoder()) for name in _FINAL_NORMS
     )
     if norm := next(filter(None, norms), None):
-        rows = normalize(rows) * sae.d_in**0.5
+        rows = normalize(rows) * sae.d_out**0.5
         rows = norm(rows) - norm(torch.zeros_like(rows[:1]))
     # What all logits share changes no probability.
     ids, gains = _largest(rows, unembedding - unembedding.mean(0), count)

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from isotrope.activations.from_model import text_identity
-from isotrope.activations.tap import Tap
 from isotrope.browser.observations import Observations
 from isotrope.browser.site import write_site
 from isotrope.commands.given import Given, by_name, opened
@@ -52,7 +51,7 @@ def browse(
     )
     if not folder.finished:
         documents = Documents(config.data, config.text_column, config.split)
-        bench = Bench(tap := Tap(subject.model, subject.layer, device, subject.revision), subject, place)
+        bench = Bench(tap := subject.tap(device), subject, place)
         for name, sae in loaded.items():
             bench.check(sae, name)
         rows = Contexts(documents, tap.vocabulary, place.context, None, config.seed).training(epoch=0)

@@ -36,7 +36,12 @@ def collect(config: CollectConfig | None = None, /, **options: Any) -> Any:
     config = CollectConfig.of(config, options)
     layers, identity = config.per_layer(), text_identity(config)
     folders = [
-        JobFolder(each.out, RECORD, each.as_json(exclude={"out", *Runtime.model_fields}) | identity)
+        JobFolder(
+            each.out,
+            RECORD,
+            each.as_json(exclude={"out", *Runtime.model_fields}) | identity,
+            config.defaults(),
+        )
         for each in layers
     ]
     if not all(folder.finished for folder in folders):

@@ -1,18 +1,19 @@
 """`isotrope eval`: score SAEs on SAEBench's metrics."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from isotrope.activations.tap import Tap
 from isotrope.commands.given import Given, by_name, opened
 from isotrope.config import EvalConfig
 from isotrope.devices import use_device
 from isotrope.errors import InputError, explained
 from isotrope.evaluation.bench import Bench
 from isotrope.evaluation.held_out import in_groups
+from isotrope.evaluation.recovery import is_synthetic, score_synthetic
 from isotrope.evaluation.saebench_tasks import saebench_tasks
 from isotrope.evaluation.scoring import PROBE_METRICS, Scores, references, score
 from isotrope.evaluation.subject import Subject, subject_of
@@ -62,7 +63,11 @@ class Evaluator:
         """Scores as they finish, layer by layer."""
         subjects: dict[Subject, list[str]] = {}
         for name, given in saes.items():
-            subjects.setdefault(subject_of(self._load(given), name, self.config), []).append(name)
+            if is_synthetic(sae := self._load(given)):
+                yield score_synthetic(name, sae, self.config)
+            else:
+                subjects.setdefault(subject_of(sae, name, self.config), []).append(name)
+            del sae
         with_references = set()
         for subject, names in subjects.items():
             bench = self._bench_for(subject)
@@ -83,16 +88,8 @@ class Evaluator:
     def _bench_for(self, subject: Subject) -> Bench:
         old = self._bench
         if old is None or old.subject != subject:
-            same_place = old and (old.subject.model, old.subject.revision, old.subject.layer) == (
-                subject.model,
-                subject.revision,
-                subject.layer,
-            )
-            tap = (
-                old.tap
-                if old and same_place
-                else Tap(subject.model, subject.layer, self._device, subject.revision)
-            )
+            limits: dict[str, Any] = {"max_norm": subject.max_norm, "max_norm_ratio": subject.max_norm_ratio}
+            tap = old.tap if old and replace(old.subject, **limits) == subject else subject.tap(self._device)
             self._bench = old = Bench(tap, subject, self.config, self._contexts)
         return old
 

@@ -11,13 +11,15 @@ from torch import Tensor
 
 from isotrope.activations.arrays import in_memory, on_disk
 from isotrope.activations.from_arrays import ArraySource, IterableSource
-from isotrope.activations.from_model import ModelSource, text_identity
+from isotrope.activations.from_model import ModelSource, open_model_and_text, text_identity
 from isotrope.activations.source import Source
 from isotrope.activations.store import HELD_OUT, RECORD, Store
-from isotrope.config import TrainConfig
+from isotrope.config import SourceOptions, TrainConfig
 from isotrope.errors import InputError
 from isotrope.paths import find_files
+from isotrope.simulation.features import SyntheticSource
 from isotrope.storage import digest, fingerprint
+from isotrope.training.closing import Closing
 from isotrope.training.recipe import text_options
 
 _MODEL_ONLY = "model", "layer", "revision", "data", "text_column", "split", "context"
@@ -35,12 +37,20 @@ class Supply:
     open: Callable[[], Source]
 
     def __init__(self, config: TrainConfig, given: Any = None) -> None:
+        if config.synthetic:
+            if given is not None or config.activations:
+                raise InputError("give --synthetic or --activations, not both")
+            _refuse_idle(config, *_MODEL_ONLY, "max_norm_ratio", "transcode")
+            self.identity = {}
+            self.open = partial(SyntheticSource, config, config.order_seed, config.held_out_tokens)
+            return
         if given is None and not config.activations:
             if config.model is None or config.layer is None:
-                raise InputError("give --model and --layer, or --activations")
+                raise InputError("give --model and --layer, or --activations, or --synthetic")
             self.identity, self.open = text_identity(config), partial(ModelSource, text_options(config))
             return
-        _refuse_idle(config, *_MODEL_ONLY)
+        # The closing phase reads a store's text again, which may have moved.
+        _refuse_idle(config, *(name for name in _MODEL_ONLY if name != "data" or not config.closing_tokens))
         rest = config.held_out_tokens, config.max_norm_ratio
         if given is not None:
             source = _from_python(given, config)
@@ -51,6 +61,8 @@ class Supply:
         ):
             _refuse_idle(config, "held_out_tokens", "max_norm_ratio")
             store = Store(folder, config.order_seed)
+            if config.transcode and not store.exclusion.input_columns:
+                raise InputError(f"{folder} holds no module's input; collect it with --transcode")
             content, self.open = (
                 digest([store.record["counts"], fingerprint([folder / HELD_OUT])]),
                 lambda: store,
@@ -60,18 +72,56 @@ class Supply:
             if any(file.name == HELD_OUT and file.with_name(RECORD).exists() for file in files):
                 raise InputError("give --activations the folder that collect wrote, and nothing else")
             content = fingerprint(files)
-            self.open = partial(ArraySource, [on_disk(file) for file in files], *rest, config.order_seed)
+            self.open = partial(
+                ArraySource, [on_disk(file) for file in files], *rest, config.order_seed, config.transcode
+            )
         self.identity = {"activations": {"content": content}}
+
+
+def closing_for(source: Source, config: TrainConfig) -> Closing:
+    """The model and the text behind a source."""
+    if isinstance(source, ModelSource):
+        return Closing(source.tap, source.contexts, source.exclusion)
+    if not isinstance(source, Store):
+        raise InputError(
+            "--closing-tokens needs a model: train from one, or from a folder that collect wrote"
+        )
+    origin = source.provenance
+    stored = {
+        name: each for name, each in source.record["config"].items() if name in SourceOptions.model_fields
+    }
+    stored |= {
+        "model": origin.model,
+        "layer": origin.module,
+        "revision": origin.revision,
+        "device": config.device,
+    }
+    options = SourceOptions.of(stored, {"data": config.data} if config.changed("data") else {})
+    try:
+        if any(source.record["settings"][name] != found for name, found in text_identity(options).items()):
+            raise InputError("they have changed")
+        tap, contexts = open_model_and_text(options)
+        tap.model  # noqa: B018  # If it cannot be had, that should show before the training.
+    except InputError as error:
+        needs = f"--closing-tokens needs the model and the text behind {source.folder}"
+        raise InputError(f"{needs}: {error}; if the text has moved, give --data") from None
+    return Closing(tap, contexts, source.exclusion)
 
 
 def _from_python(given: Any, config: TrainConfig) -> ArraySource | IterableSource:
     if isinstance(given, Tensor | np.ndarray):
         return ArraySource(
-            [in_memory(given)], config.held_out_tokens, config.max_norm_ratio, config.order_seed
+            [in_memory(given)],
+            config.held_out_tokens,
+            config.max_norm_ratio,
+            config.order_seed,
+            config.transcode,
         )
     if not isinstance(given, Iterable):
         raise InputError(f"activations should be paths, a tensor or batches, not a {type(given).__name__}")
-    return IterableSource(given, config.tokens, config.held_out_tokens, config.max_norm_ratio)
+    return IterableSource(
+        given, config.tokens, config.held_out_tokens, config.max_norm_ratio, config.transcode
+    )
 
 
 def _is_array(path: Path) -> bool:

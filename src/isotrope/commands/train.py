@@ -14,7 +14,7 @@ from isotrope.activations.exclusion import TokenCounts
 from isotrope.activations.from_arrays import IterableSource
 from isotrope.activations.source import Source
 from isotrope.activations.store import Store
-from isotrope.commands.supply import Supply, is_paths
+from isotrope.commands.supply import Supply, closing_for, is_paths
 from isotrope.config import INCIDENTAL, SaeOptions, TrainConfig
 from isotrope.devices import fast_dtype, use_device
 from isotrope.errors import InputError
@@ -86,6 +86,13 @@ def train_many(variants: Iterable[TrainConfig | dict[str, Any]], /, **shared: An
         TrainConfig.of(shared, each) if isinstance(each, dict) else TrainConfig.of(each, shared)
         for each in variants
     ]
+    return train_configs(configs, given)
+
+
+def train_configs(
+    configs: Sequence[TrainConfig], given: Any = None, with_model: bool = True
+) -> list[TrainResult]:
+    """`given` is activations from Python. Without the model, the closing scores have no CE loss score."""
     if len({config.out.resolve() for config in configs}) < len(configs):
         raise InputError("each SAE needs an --out of its own")
 
@@ -104,30 +111,40 @@ def train_many(variants: Iterable[TrainConfig | dict[str, Any]], /, **shared: An
         if config.init:
             settings["init"] = {"content": load(config.init).checksum()}
         check_installed(config.log_to)
-        folders.append(JobFolder(config.out, RECORD, settings))
+        folders.append(JobFolder(config.out, RECORD, settings, config.defaults()))
         if not folders[-1].finished:
             groups.setdefault(supplies[key], []).append((config, folders[-1]))
 
-    failures = [failure for supply, jobs in groups.items() for failure in _train_group(supply.open(), jobs)]
+    failures = [
+        failure
+        for supply, jobs in groups.items()
+        for failure in _train_group(supply.open(), jobs, with_model)
+    ]
     if failures:
         raise Diverged({folder: why for failure in failures for folder, why in failure.reasons.items()})
     return [TrainResult(folder.path, folder.record["scores"], folder.record["tokens"]) for folder in folders]
 
 
-def _train_group(source: Source, jobs: Sequence[tuple[TrainConfig, JobFolder]]) -> list[Diverged]:
-    config, ranks = jobs[0][0], world()
+def _train_group(
+    source: Source, jobs: Sequence[tuple[TrainConfig, JobFolder]], with_model: bool
+) -> list[Diverged]:
+    config, ranks, inputs = jobs[0][0], world(), source.exclusion.input_columns
     device = use_device(config.device)
     kernels = kernels_for(device, fast_dtype(device, config.precision), config.kernels)
     sample = cache(lambda: source.held_out()[:2048])
     jobs = [
-        (inherited(each, load(each.init), sample()) if each.init else each, folder) for each, folder in jobs
+        (inherited(each, load(each.init), sample(), inputs) if each.init else each, folder)
+        for each, folder in jobs
     ]
-    runs = [Run(each, folder, make_recipe(each, source.d, source.size), source) for each, folder in jobs]
+    runs = [
+        Run(each, folder, make_recipe(each, source.d, source.size, inputs), source) for each, folder in jobs
+    ]
     untrained = [run for run in runs if not run.folder.record.get("trained")]
     budget = MEMORY_SHARE * ranks.size * min(ranks.gather(memory_of(device)))
-    passes = list(_as_memory_allows(untrained, source.d, budget))
+    passes = list(_as_memory_allows(untrained, budget))
     for together in passes:
-        ranks.each(partial(_check_room, together, source.d, device, ranks.size))
+        ranks.each(partial(_check_room, together, device, ranks.size))
+    closing = closing_for(source, config) if any(run.recipe.closing_steps for run in untrained) else None
 
     failures = []
     for together in passes:
@@ -135,10 +152,10 @@ def _train_group(source: Source, jobs: Sequence[tuple[TrainConfig, JobFolder]]) 
         least = max(run.recipe.whitener_tokens for run in runs) if isinstance(source, IterableSource) else 1
         steps, seed = runs[0].recipe.steps, config.order_seed
         failures += train_together(
-            together, Batches(source, config.batch_size, steps, seed, device, least), kernels
+            together, Batches(source, config.batch_size, steps, seed, device, least), kernels, closing
         )
         gc.collect()
-    del kernels
+    del kernels, closing
 
     if trained := [run for run in runs if run.folder.record.get("trained")]:
         note("Scoring on held-out activations.", config.quiet)
@@ -146,7 +163,9 @@ def _train_group(source: Source, jobs: Sequence[tuple[TrainConfig, JobFolder]]) 
         fits = 8 * source.d * max(run.recipe.width for run in trained) < MEMORY_SHARE * memory_of(device)
         folders, place = [run.config.out for run in trained], device if fits else torch.device("cpu")
         for run, scores in zip(
-            trained, ranks.by_leader(lambda: list(held_out_scores(folders, source, place))), strict=True
+            trained,
+            ranks.by_leader(lambda: list(held_out_scores(folders, source, place, with_model))),
+            strict=True,
         ):
             tokens = run.folder.record["tokens"]
             if isinstance(source, Store):
@@ -156,9 +175,9 @@ def _train_group(source: Source, jobs: Sequence[tuple[TrainConfig, JobFolder]]) 
     return failures
 
 
-def _check_room(runs: Sequence[Run], d: int, device: torch.device, processes: int) -> None:
-    widths = [run.recipe.width for run in runs]
-    check_memory(device, sum(memory_needed(d, -(-width // processes)) for width in widths) + WINDOW_BYTES)
+def _check_room(runs: Sequence[Run], device: torch.device, processes: int) -> None:
+    widths, d = [run.recipe.width for run in runs], (runs[0].recipe.d_in + runs[0].recipe.d_out) // 2
+    check_memory(device, sum(memory_needed(run.recipe, processes) for run in runs) + WINDOW_BYTES)
     # At the end, the leader holds both folded matrices and a copy of one.
     check_memory(torch.device("cpu"), 12 * d * max(widths), shared=False)
     # A checkpoint holds both matrices with their moments, and for a moment there are two of one run's.
@@ -166,10 +185,10 @@ def _check_room(runs: Sequence[Run], d: int, device: torch.device, processes: in
     check_disk(runs[0].config.out, 24 * d * (sum(widths) + max(widths)) - saved)
 
 
-def _as_memory_allows(runs: Sequence[Run], d: int, budget: float) -> Iterator[list[Run]]:
+def _as_memory_allows(runs: Sequence[Run], budget: float) -> Iterator[list[Run]]:
     together: list[Run] = []
     for run in runs:
-        if together and sum(memory_needed(d, each.recipe.width) for each in (*together, run)) > budget:
+        if together and sum(memory_needed(each.recipe) for each in (*together, run)) > budget:
             yield together
             together = []
         together.append(run)

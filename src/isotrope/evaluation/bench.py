@@ -21,7 +21,7 @@ from isotrope.evaluation.pooling import pool_residual
 from isotrope.evaluation.prepared import PreparedTask
 from isotrope.evaluation.subject import DEFAULT_NORM_RATIO, Subject, check_model, recorded_layer
 from isotrope.evaluation.tasks import Task
-from isotrope.sae import SAE
+from isotrope.sae import SAE, Transcoder
 from isotrope.storage import digest, read_json, stamped, write_json
 from isotrope.text.contexts import Contexts
 from isotrope.text.documents import Documents
@@ -40,6 +40,7 @@ class Bench:
         tap.check_context(config.context)
         self._ladder = reduced_precisions(tap.device, config.precision)
         key = [tap.files.content or tap.files.name, tap.files.revision, tap.site.module, tap.device.type]
+        key += ["with input"] * tap.site.with_input
         folder = (config.cache or default_folder()) / digest(stamped({"of": key, "in": str(self._ladder)}))
         if not (path := folder / "calibration.json").exists():
             with explained(f"cannot create {folder}", OSError):
@@ -51,7 +52,7 @@ class Bench:
         limit = subject.max_norm
         if subject.max_norm_ratio is not None and np.isfinite(subject.max_norm_ratio):
             limit = subject.max_norm_ratio * measured["median_norm"]
-        self.exclusion = Exclusion(tuple(tap.vocabulary.special), limit)
+        self.exclusion = Exclusion(tuple(tap.vocabulary.special), limit, measured.get("input_columns", 0))
         self.cache = ActivationCache(folder, tap, self.d, measured["halves_suffice"], config.quiet)
         self._tokens: dict[str, list[np.ndarray]] = {}
         self._prepared: dict[str, PreparedTask] = {}
@@ -69,6 +70,7 @@ class Bench:
         found = calibrate(self.tap, sample, DEFAULT_NORM_RATIO, self._ladder)
         return {
             "d": self.tap.read(sample[:1, :2]).shape[-1],
+            "input_columns": found.exclusion.input_columns,
             "median_norm": (found.exclusion.max_norm or 0) / DEFAULT_NORM_RATIO,
             "precision": found.precision,
             "halves_suffice": found.halves_suffice,
@@ -77,21 +79,29 @@ class Bench:
     def check(self, sae: SAE, name: str) -> None:
         """An SAE on the wrong activations should get an error, not a score."""
         place = f"{self.tap.site.module} of {self.tap.files.name}"
-        if sae.d_in != self.d:
-            raise InputError(f"{name} takes {sae.d_in} dimensions, but {place} has {self.d}")
+        inputs, site = self.exclusion.input_columns, self.tap.site
+        if isinstance(sae, Transcoder) != site.with_input:
+            raise InputError(f"{name} and the first SAE are not both transcoders")
+        if (sae.d_in, sae.d_out) != (inputs or self.d, self.d - inputs):
+            raise InputError(f"{name} takes {sae.d_in} dimensions, but {place} has {inputs or self.d}")
         own = recorded_layer(sae)
         if self.config.transfer:
             return
         surely_its_model = check_model(sae, name, self.tap.files)
-        if own and find_site(self.tap.files.skeleton, own) != self.tap.site:
+        if own and find_site(self.tap.files.skeleton, own, site.with_input) != site:
             raise InputError(
                 f"{name} was trained on {own}, not {self.tap.site.module}; add --transfer if that is meant"
             )
         if surely_its_model:
             return
-        x = next(self._kept(self._batches(self._sample[:CONTEXTS_PER_BATCH], "a sample")))
-        raw, centred = ((sae(each) - each).square().sum() for each in (x, x - x.mean(1, keepdim=True)))
-        if centred < 0.9 * raw and x.mean(1).square().sum() * self.d < 0.5 * x.square().sum():
+        if (output := sae.metadata.get("hook_name_out")) not in (None, site.hook_name):
+            raise InputError(f"{name} writes to {output}, which is not the output of {site.module}")
+        read, x = sae.sides(next(self._kept(self._batches(self._sample[:CONTEXTS_PER_BATCH], "a sample"))))
+        raw, centred = (
+            (sae(a) - b).square().sum()
+            for a, b in ((read, x), [each - each.mean(1, keepdim=True) for each in (read, x)])
+        )
+        if centred < 0.9 * raw and x.mean(1).square().sum() * sae.d_out < 0.5 * x.square().sum():
             raise InputError(
                 f"{name} expects activations changed by TransformerLens's center_writing_weights"
             )

@@ -33,11 +33,11 @@ def in_groups(saes: Iterable[SAE]) -> Iterator[list[SAE]]:
 
 
 def held_out_scores(
-    folders: Sequence[Path], source: Source, device: torch.device
+    folders: Sequence[Path], source: Source, device: torch.device, with_model: bool
 ) -> Iterator[dict[str, Any]]:
     """Scores each SAE as it was saved."""
     x, contexts = source.held_out(), source.held_out_contexts()
-    tap = _tap(source, device)
+    tap = _tap(source, device) if with_model else "its study scores it"
     for saes in in_groups(load(folder, device) for folder in folders):
         losses: list[dict[str, Any]] = [{"ce_loss_score": None, "ce_skipped": tap}] * len(saes)
         if isinstance(tap, Tap) and contexts is not None:
@@ -61,7 +61,7 @@ def _tap(source: Source, device: torch.device) -> Tap | str:
     if model is None or module is None:
         return "these activations come from no known model"
     try:
-        tap = Tap(model, module, device, source.provenance.revision)
+        tap = Tap(model, module, device, source.provenance.revision, bool(source.exclusion.input_columns))
         tap.model  # noqa: B018  # A store is often trained on where its model is out of reach.
     except InputError as error:
         return str(error)

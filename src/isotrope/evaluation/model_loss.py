@@ -13,9 +13,9 @@ from isotrope.sae import SAE
 
 # Consecutive contexts often share a document, so the interval resamples them in runs.
 CONTEXTS_PER_UNIT = 4
-LOGIT_ELEMENTS = {"cpu": 2**23}
 
 
+@torch.no_grad()
 def model_loss(
     saes: Sequence[SAE], tap: Tap, exclusion: Exclusion, batches: Iterable[tuple[Tensor, Tensor]], seed: int
 ) -> list[dict[str, Draws]]:
@@ -25,11 +25,12 @@ def model_loss(
     for tokens, x in batches:
         tokens, x = tokens.to(tap.device), x.to(tap.device)
         kept, _ = exclusion.apply(x, tokens)
+        read, x = x[kept][:, : exclusion.input_columns or None], x[..., exclusion.input_columns :]
         # Excluded tokens pass through, since the SAE never saw their like.
         spliced = [
-            x.index_put((kept,), sae.decode(sae.encode(x[kept], sparse=True)).to(x.device)) for sae in saes
+            x.index_put((kept,), sae.output(sae.encode(read, sparse=True), read).to(x.device)) for sae in saes
         ]
-        size = max(LOGIT_ELEMENTS.get(tap.device.type, 2**28) // (tokens.shape[1] * tap.vocabulary.size), 1)
+        size = tap.contexts_at_once(tokens.shape[1])
         for part in (slice(start, start + size) for start in range(0, len(x), size)):
             rows.append(
                 _sums(tap, floor, tokens[part], kept[part], x[part], [each[part] for each in spliced])

@@ -65,10 +65,11 @@ def _kept(shard: Shard, exclusion: Exclusion) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def pool_residual(shards: Iterable[Shard], exclusion: Exclusion) -> tuple[np.ndarray, np.ndarray]:
-    """[texts, d] means, and [texts] numbers of tokens."""
+    """[texts, d] means, and [texts] numbers of tokens. For a transcoder, they are of the output."""
     texts, means, counts = [], [], []
     for shard in shards:
         x, owners, count = _kept(shard, exclusion)
+        x = x[:, exclusion.input_columns :]
         sums = _add(x.new_zeros(len(count), x.shape[1]), owners, x)
         texts.append(shard.texts)
         means.append((sums / count.clamp_min(1)[:, None]).cpu().numpy())
@@ -83,7 +84,7 @@ def pool_latents(sae: SAE, shards: Iterable[Shard], exclusion: Exclusion) -> Lat
         x, owners, count = _kept(shard, exclusion)
         sums = x.new_zeros(len(count) * sae.width)
         for rows, owner in zip(x.split(ENCODED_AT_ONCE), owners.split(ENCODED_AT_ONCE), strict=True):
-            code = sae.encode(rows, sparse=True)
+            code = sae.encode(sae.sides(rows)[0], sparse=True)
             _add(sums, owner[code.tokens()] * sae.width + code.latents, code.values)
         means = SparseCode.from_dense(sums.view(len(count), -1).div_(count.clamp_min(1)[:, None]))
         texts.append(shard.texts)

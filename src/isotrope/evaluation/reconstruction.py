@@ -19,10 +19,10 @@ def reconstruction(sae: SAE, batches: Iterable[Tensor], rng: np.random.Generator
     rows: list[dict[str, float]] = []
     centres = []
     fired = torch.zeros(COUNT_GROUPS, sae.width, device=sae.device)
-    for x in (batch.to(sae.device) for batch in batches if len(batch)):
-        code = sae.encode(x, sparse=True)
+    for read, x in (sae.sides(batch.to(sae.device)) for batch in batches if len(batch)):
+        code = sae.encode(read, sparse=True)
         fired[len(rows) % COUNT_GROUPS] += code.per_latent((code.values > 0).float())
-        rows.append(_batch_means(x, sae.decode(code), code.values))
+        rows.append(_batch_means(x, sae.output(code, read), code.values))
         centres.append(x.mean(0).cpu())
     batch = {name: np.array([row[name] for row in rows]) for name in rows[0]}
     draws = resample_weights(len(rows), rng)
@@ -47,7 +47,7 @@ def reconstruction(sae: SAE, batches: Iterable[Tensor], rng: np.random.Generator
         "explained_variance": 1 - ratio(by_token @ batch["error"], variance),
         # SAEBench's own formula, in which the mean is never subtracted.
         "explained_variance_uncentred": 1
-        - ratio(by_batch @ batch["error"], square - (square / sae.d_in) ** 2),
+        - ratio(by_batch @ batch["error"], square - (square / sae.d_out) ** 2),
         **{name: by_token @ batch[name] for name in per_token},
         "relative_reconstruction_bias": by_batch @ batch["bias"],
         **_frequencies(fired[: len(rows)].cpu().numpy(), batch["tokens"], rng),

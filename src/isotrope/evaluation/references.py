@@ -8,7 +8,7 @@ from scipy import sparse
 from torch import Tensor
 
 from isotrope.evaluation.pooling import Latents
-from isotrope.sae import SAE, TopK
+from isotrope.sae import SAE, TopK, Transcoder
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,12 @@ class Basis:
 
 def untrained(like: SAE, k: int, centre: Tensor, seed: int) -> SAE:
     """A TopK SAE of the same width, as the paper's recipe initialises it."""
-    rows = torch.rand(like.W_dec.shape, generator=torch.Generator().manual_seed(seed)) * 2 - 1
-    rows = torch.nn.functional.normalize(rows)
-    return SAE(TopK(k), rows.T, torch.zeros(like.width), rows, centre.float()).to(like.device)
+    generator = torch.Generator().manual_seed(seed)
+
+    def rows(d: int) -> Tensor:
+        return torch.nn.functional.normalize(torch.rand(like.width, d, generator=generator) * 2 - 1)
+
+    decoder, biases = rows(like.d_out), torch.zeros(like.width)
+    if isinstance(like, Transcoder):
+        return Transcoder(TopK(k), rows(like.d_in).T, biases, decoder, centre.float()).to(like.device)
+    return SAE(TopK(k), decoder.T, biases, decoder, centre.float()).to(like.device)

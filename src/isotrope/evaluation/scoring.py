@@ -38,6 +38,10 @@ class Scores:
         return self.metrics[key]["value"]
 
 
+def describe(sae: SAE) -> dict[str, Any]:
+    return {"architecture": sae.architecture, "width": sae.width}
+
+
 def score(bench: Bench, saes: Sequence[tuple[str, SAE | Basis]], tasks: Sequence[Task]) -> Iterator[Scores]:
     config = bench.config
     trained = [sae for _, sae in saes if isinstance(sae, SAE)] if "core" in config.metrics else []
@@ -51,13 +55,15 @@ def score(bench: Bench, saes: Sequence[tuple[str, SAE | Basis]], tasks: Sequence
         note(f"Scoring {name}.", config.quiet)
         scores = Scores(
             name,
-            about | ({"architecture": sae.rule.name, "width": sae.width} if isinstance(sae, SAE) else {}),
+            about | (describe(sae) if isinstance(sae, SAE) else {}),
         )
         if "core" in config.metrics and isinstance(sae, SAE):
             core = reconstruction(sae, bench.core_rows(), np.random.default_rng([config.seed, 0]))
             scores.metrics |= estimates(next(losses) | core)
         elif "core" in config.metrics:
             scores.skipped[f"core on {name}"] = "a change of basis loses nothing"
+        if "recovery" in config.metrics and config.changed("metrics"):
+            scores.skipped["recovery"] = "only synthetic data has known features"
         _add_probe_metrics(scores, bench, sae, tasks)
         yield scores
 
@@ -108,11 +114,11 @@ def task_figures(
 def references(bench: Bench, like: SAE) -> list[tuple[str, SAE | Basis]]:
     """The untrained SAE has the width and the L0 of `like`."""
     rows = bench.core_rows if "core" in bench.config.metrics else bench.sample_rows
-    pca = Whitener.pca(Moments.of(rows()), strength=0)
-    x = next(rows())
+    pca = Whitener.pca(Moments.of(like.sides(each)[1] for each in rows()), strength=0)
+    x, d = like.sides(next(rows()))[0], like.d_out
     k = max(round(int(like.encode(x, sparse=True).values.count_nonzero()) / len(x)), 1)
-    return [
-        ("raw residual", Basis(np.eye(bench.d, dtype=np.float32), np.zeros(bench.d, np.float32))),
+    bases: list[tuple[str, SAE | Basis]] = [
+        ("raw residual", Basis(np.eye(d, dtype=np.float32), np.zeros(d, np.float32))),
         ("PCA", Basis(pca.basis.float().numpy(), pca.mean.float().numpy())),
-        ("random SAE", untrained(like, k, pca.mean, bench.config.seed)),
     ]
+    return [*bases, ("random SAE", untrained(like, k, pca.mean, bench.config.seed))]

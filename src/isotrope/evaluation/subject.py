@@ -3,11 +3,14 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from isotrope.activations.models import ModelFiles
+from isotrope.activations.tap import Tap
 from isotrope.config import EvalConfig
 from isotrope.errors import InputError
 from isotrope.formats.common import hub_id
-from isotrope.sae import SAE
+from isotrope.sae import SAE, Transcoder
 
 DEFAULT_NORM_RATIO = 10.0
 
@@ -20,6 +23,10 @@ class Subject:
     # The limit that the SAE trained under, or else a multiple of the median to be measured.
     max_norm: float | None
     max_norm_ratio: float | None
+    transcodes: bool = False
+
+    def tap(self, device: torch.device) -> Tap:
+        return Tap(self.model, self.layer, device, self.revision, self.transcodes)
 
 
 def recorded_layer(sae: SAE) -> str | None:
@@ -44,8 +51,10 @@ def subject_of(sae: SAE, name: str, config: EvalConfig) -> Subject:
         raise _other_model(name, own_model, model)
     revision = config.revision or (ours.get("revision") if own_model == hub_id(model) else None)
     if config.max_norm_ratio is None and ours.get("model") and not config.transfer:
-        return Subject(model, revision, layer, ours["max_norm"], None)
-    return Subject(model, revision, layer, None, config.max_norm_ratio or DEFAULT_NORM_RATIO)
+        return Subject(model, revision, layer, ours["max_norm"], None, isinstance(sae, Transcoder))
+    return Subject(
+        model, revision, layer, None, config.max_norm_ratio or DEFAULT_NORM_RATIO, isinstance(sae, Transcoder)
+    )
 
 
 def check_model(sae: SAE, name: str, files: ModelFiles) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from isotrope.errors import InputError
-from isotrope.sae import SAE, JumpRelu, TopK
+from isotrope.sae import SAE, JumpRelu, TopK, Transcoder
 from isotrope.sae.objective import Rule
 
 # TransformerLens's short names, and the Hub ids that they stand for.
@@ -52,27 +52,24 @@ class Tensors:
         b_dec: Tensor,
         metadata: dict[str, Any],
         centres_input: bool = True,
+        transcodes: bool = False,
+        W_skip: Tensor | None = None,
     ) -> SAE:
         if self.left:
             raise refuse(self.source, f"the tensor '{min(self.left)}'")
-        d, width = b_dec.numel(), b_enc.numel()
-        vectors = [b_enc, rule.threshold] if isinstance(rule, JumpRelu) else [b_enc]
-        if (W_enc.shape, W_dec.shape, b_dec.shape) != ((d, width), (width, d), (d,)) or any(
-            v.shape != (width,) for v in vectors
-        ):
+        d_out, width = b_dec.numel(), b_enc.numel()
+        d_in = W_enc.shape[0] if transcodes and W_enc.ndim else d_out
+        shapes = [(W_enc, (d_in, width)), (W_dec, (width, d_out)), (b_dec, (d_out,)), (b_enc, (width,))]
+        shapes += [(rule.threshold, (width,))] if isinstance(rule, JumpRelu) else []
+        shapes += [] if W_skip is None else [(W_skip, (d_out, d_in))]
+        if any(tensor.shape != shape for tensor, shape in shapes):
             raise InputError(f"the tensors of {self.source} have shapes that do not fit together")
         if isinstance(rule, TopK) and not (isinstance(rule.k, int) and 0 < rule.k <= width):
             raise InputError(f"{self.source} has k = {rule.k} for {width} latents")
         known = {key: value for key, value in metadata.items() if value is not None}
+        if transcodes:
+            return Transcoder(rule, W_enc, b_enc, W_dec, b_dec, known, W_skip)
         return SAE(rule, W_enc, b_enc, W_dec, b_dec, known, centres_input)
-
-
-def gated_encoder(
-    W_enc: Tensor, b_gate: Tensor, b_mag: Tensor, r_mag: Tensor
-) -> tuple[JumpRelu, Tensor, Tensor]:
-    """A Gated encoder is a JumpReLU one: its gate opens where the magnitude passes a fixed value."""
-    scale = r_mag.exp()
-    return JumpRelu(b_mag - b_gate * scale), W_enc * scale, b_mag
 
 
 def block_of(metadata: dict[str, Any]) -> int | None:

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from isotrope.errors import InputError, explained
-from isotrope.formats.common import Tensors, after_block, block_of, gated_encoder, refuse
-from isotrope.sae import SAE, JumpRelu, Relu, TopK
+from isotrope.formats.common import Tensors, after_block, block_of, refuse
+from isotrope.sae import SAE, JumpRelu, Relu, TopK, Transcoder
+from isotrope.sae.gated import as_jumprelu
 from isotrope.storage import read_json, replacing, write_json
 
 WEIGHTS = "ae.pt"
@@ -31,11 +32,9 @@ def read(folder: Path) -> SAE:
             metadata,
         )
         # Its own loader does the same.
-        return sae.rescaled(sae.W_dec.norm(dim=1))
+        return sae.rescale_(sae.W_dec.norm(dim=1))
     if kind == "GatedAutoEncoder":
-        encoder = gated_encoder(
-            take("encoder.weight").t(), take("gate_bias"), take("mag_bias"), take("r_mag")
-        )
+        encoder = as_jumprelu(take("encoder.weight").t(), take("gate_bias"), take("mag_bias"), take("r_mag"))
         return tensors.sae(*encoder, take("decoder.weight").t(), take("decoder_bias"), metadata)
     if kind == "JumpReluAutoEncoder":
         rule = JumpRelu(take("threshold"))
@@ -84,6 +83,8 @@ def _metadata(trainer: dict[str, Any], buffer: dict[str, Any], folder: Path) -> 
 
 
 def write(sae: SAE, folder: Path) -> None:
+    if isinstance(sae, Transcoder):
+        raise InputError("dictionary_learning cannot hold a transcoder")
     encoder = {"encoder.weight": sae.W_enc.T, "encoder.bias": sae.encoder_bias(centres_input=True)}
     weights = encoder | {"decoder.weight": sae.W_dec.T}
     trainer: dict[str, Any]

@@ -1,5 +1,6 @@
 """SAELens folders, which are also isotrope's own format."""
 
+import re
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
@@ -9,15 +10,17 @@ from torch import Tensor
 
 from isotrope.activations.exclusion import Exclusion
 from isotrope.activations.source import Provenance
-from isotrope.errors import InputError
-from isotrope.formats.common import Tensors, gated_encoder, refuse
-from isotrope.sae import SAE, JumpRelu, Relu, TopK
+from isotrope.errors import InputError, explained
+from isotrope.formats.common import Tensors, refuse
+from isotrope.sae import SAE, JumpRelu, Relu, TopK, Transcoder
+from isotrope.sae.gated import as_jumprelu
 from isotrope.sae.objective import Rule
 from isotrope.storage import check_version, read_json, read_tensors, stamped, write_json, write_tensors
 from isotrope.whitening import Whitener
 
 WEIGHTS = "sae_weights.safetensors"
 WHITENER = "whitener.safetensors"
+_INPUT = "input."
 FILES = "cfg.json", WEIGHTS, WHITENER
 # Without a version of 6 or more, SAELens discards the metadata.
 SAELENS_VERSION = "6.0.0"
@@ -37,13 +40,16 @@ def describe(provenance: Provenance, exclusion: Exclusion) -> dict[str, Any]:
     ours = {"isotrope": stamped({"version": version("isotrope"), **asdict(provenance), **asdict(exclusion)})}
     if provenance.model is None:
         return ours
+    hooks = {"hook_name": provenance.hook_name}
+    if provenance.input_hook_name:
+        hooks = {"hook_name": provenance.input_hook_name, "hook_name_out": provenance.hook_name}
     return ours | {
         # TransformerLens knows GPT-2 by its short id only, which the Hub accepts too.
         "model_name": provenance.model.removeprefix("openai-community/"),
         "model_class_name": "HookedTransformer"
         if provenance.hook_name != provenance.module
         else "AutoModelForCausalLM",
-        "hook_name": provenance.hook_name,
+        **hooks,
         "hf_hook_name": provenance.module,
         "context_size": provenance.context,
         "dataset_path": provenance.data,
@@ -74,8 +80,17 @@ def write(sae: SAE, folder: Path) -> None:
         config |= {"k": sae.rule.k, "rescale_acts_by_decoder_norm": False}
     if isinstance(sae.rule, JumpRelu):
         tensors |= {"threshold": sae.rule.threshold}
-    if sae.whitener:
-        write_tensors(folder / WHITENER, vars(sae.whitener))
+    whiteners = sae.whitener.tensors() if sae.whitener else {}
+    if isinstance(sae, Transcoder):
+        kind = "" if isinstance(sae.rule, Relu) else f"{sae.rule.name}_"
+        config |= {
+            "architecture": kind + "skip_" * (sae.W_skip is not None) + "transcoder",
+            "d_out": sae.d_out,
+        }
+        tensors |= {} if sae.W_skip is None else {"W_skip": sae.W_skip}
+        whiteners |= sae.input_whitener.tensors(_INPUT) if sae.input_whitener else {}
+    if whiteners:
+        write_tensors(folder / WHITENER, whiteners)
     write_json(folder / "cfg.json", config)
     # Last, because this file is what marks a folder as an SAE.
     write_tensors(folder / WEIGHTS, tensors)
@@ -95,12 +110,14 @@ def read(folder: Path) -> SAE:
     architecture = config.get("architecture", "standard")
     if function == "topk" and architecture == "standard":
         architecture = "topk"
+    if transcoder := re.fullmatch(r"(?:(topk|jumprelu)_)?(skip_)?transcoder", architecture):
+        architecture = transcoder[1] or "standard"
 
     rule: Rule
     if architecture not in ("standard", "topk", "jumprelu", "gated"):
         raise refuse(folder, f"the architecture '{architecture}'")
     if architecture == "gated":
-        rule, W_enc, b_enc = gated_encoder(*map(tensors.take, ("W_enc", "b_gate", "b_mag", "r_mag")))
+        rule, W_enc, b_enc = as_jumprelu(*map(tensors.take, ("W_enc", "b_gate", "b_mag", "r_mag")))
     else:
         W_enc, b_enc, rule = tensors.take("W_enc"), tensors.take("b_enc"), Relu()
     if architecture == "topk":
@@ -114,15 +131,18 @@ def read(folder: Path) -> SAE:
         raise refuse(folder, "a fine-tuned scaling_factor")
 
     centres = config.get("apply_b_dec_to_input", True)
-    sae = tensors.sae(rule, W_enc, b_enc, tensors.take("W_dec"), tensors.take("b_dec"), metadata, centres)
+    W_skip = tensors.take("W_skip") if transcoder and transcoder[2] else None
+    weights = W_enc, b_enc, tensors.take("W_dec"), tensors.take("b_dec")
+    sae = tensors.sae(rule, *weights, metadata, centres, bool(transcoder), W_skip)
     if (config.get("d_in", sae.d_in), config.get("d_sae") or sae.width) != (sae.d_in, sae.width):
         raise InputError(f"the sizes in {folder / 'cfg.json'} are not those of its tensors")
     if architecture == "topk" and config.get("rescale_acts_by_decoder_norm"):
-        sae = sae.rescaled(sae.W_dec.norm(dim=1))
+        sae.rescale_(sae.W_dec.norm(dim=1))
     if (folder / WHITENER).exists():
-        sae.whitener = Whitener(
-            **{name: each.clone() for name, each in read_tensors(folder / WHITENER).items()}
-        )
+        with explained(f"{folder / WHITENER} is not a whitener", KeyError):
+            sae.whitener = Whitener.from_tensors(saved := read_tensors(folder / WHITENER))
+            if isinstance(sae, Transcoder) and f"{_INPUT}mean" in saved:
+                sae.input_whitener = Whitener.from_tensors(saved, _INPUT)
     return sae
 
 

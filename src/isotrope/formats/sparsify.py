@@ -6,7 +6,7 @@ from typing import Any
 
 from isotrope.errors import InputError
 from isotrope.formats.common import Tensors, after_block, refuse
-from isotrope.sae import SAE, JumpRelu, Relu, TopK
+from isotrope.sae import SAE, JumpRelu, Relu, TopK, Transcoder
 from isotrope.storage import read_json, read_tensors, write_json, write_tensors
 
 WEIGHTS = "sae.safetensors"
@@ -19,9 +19,11 @@ def read(folder: Path) -> SAE:
     config, tensors = read_json(folder / "cfg.json"), Tensors(read_tensors(folder / WEIGHTS), folder)
     if config.get("activation", "topk") != "topk":
         raise refuse(folder, f"the activation '{config['activation']}'")
-    for option in "transcode", "skip_connection", "signed":
-        if config.get(option):
-            raise refuse(folder, option)
+    transcodes, skips = bool(config.get("transcode")), config.get("skip_connection")
+    if config.get("signed"):
+        raise refuse(folder, "signed")
+    if skips and not transcodes:
+        raise refuse(folder, "skip_connection without transcode")
     b_enc, k = tensors.take("encoder.bias"), config.get("k", 32)
     rule = Relu() if k == len(b_enc) else TopK(k)
     metadata = (
@@ -34,6 +36,8 @@ def read(folder: Path) -> SAE:
         tensors.take("W_dec"),
         tensors.take("b_dec"),
         metadata,
+        transcodes=transcodes,
+        W_skip=tensors.take("W_skip") if skips else None,
     )
 
 
@@ -48,7 +52,9 @@ def _from_surroundings(folder: Path) -> dict[str, Any]:
 
 def write(sae: SAE, folder: Path) -> None:
     if isinstance(sae.rule, JumpRelu) and sae.rule.threshold.any():
-        raise InputError("sparsify has no thresholds, so it cannot hold a JumpReLU or Gated SAE")
+        raise InputError("sparsify has no thresholds, so it cannot hold a JumpReLU, Gated or BatchTopK SAE")
+    if sae.d_in != sae.d_out:
+        raise InputError("sparsify cannot hold a transcoder whose input and output differ in size")
     config = {
         "d_in": sae.d_in,
         "num_latents": sae.width,
@@ -57,7 +63,11 @@ def write(sae: SAE, folder: Path) -> None:
         "k": sae.rule.k if isinstance(sae.rule, TopK) else sae.width,
         "normalize_decoder": False,
     }
+    weights = {"encoder.weight": sae.W_enc.T, "W_dec": sae.W_dec, "b_dec": sae.b_dec}
+    weights["encoder.bias"] = sae.encoder_bias(centres_input=not isinstance(sae, Transcoder))
+    if isinstance(sae, Transcoder):
+        config |= {"transcode": True, "skip_connection": sae.W_skip is not None}
+        weights |= {} if sae.W_skip is None else {"W_skip": sae.W_skip}
     write_json(folder / "cfg.json", config)
     write_json(folder / METADATA, sae.metadata)
-    encoder = {"encoder.weight": sae.W_enc.T, "encoder.bias": sae.encoder_bias(centres_input=True)}
-    write_tensors(folder / WEIGHTS, encoder | {"W_dec": sae.W_dec, "b_dec": sae.b_dec})
+    write_tensors(folder / WEIGHTS, weights)

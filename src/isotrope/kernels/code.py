@@ -53,6 +53,18 @@ class SparseCode:
     def with_values(self, values: Tensor) -> Self:
         return replace(self, values=values)
 
+    def where(self, kept: Tensor) -> Self:
+        """Only the entries marked. This waits for the device."""
+        before = torch.nn.functional.pad(kept.cumsum(0, dtype=torch.int32), (1, 0))
+        places = kept.nonzero()[:, 0]
+        return replace(
+            self, offsets=before[self.offsets], latents=self.latents[places], values=self.values[places]
+        )
+
+    def per_entry(self, numbers: Tensor) -> Tensor:
+        """Each entry's latent's number."""
+        return numbers.index_select(0, self.latents)
+
     def per_latent(self, entries: Tensor) -> Tensor:
         """Sum one number per entry into one per latent."""
         return entries.new_zeros(self.width).index_add_(0, self.latents, entries)

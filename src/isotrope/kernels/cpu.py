@@ -58,8 +58,8 @@ class CpuKernels(PortableKernels):
         rough = self._in_bfloat16 if exact else self._in_int8
         parts = (self._top_k(pre, listed) for pre in rough(x, encoder, bias))
         estimates, shortlist = (torch.cat(each) for each in zip(*parts, strict=True))
-        scores = estimates.to(torch.float32, copy=True)
-        numba_rows.rescore(*_arrays(x, self.rounded("weight", encoder), bias, shortlist, scores))
+        listing = SparseCode.from_rows(shortlist, estimates, len(encoder))
+        scores = self._sampled_product(listing, x, encoder, bias).view(-1, listed)
         values, places = self._top_k(scores, k)
         latents = shortlist.gather(1, places.long())
         if exact:
@@ -113,6 +113,14 @@ class CpuKernels(PortableKernels):
             *_arrays(code.offsets, code.latents, code.values, decoder, target, weights, cost, error, d_pre)
         )
         return error, d_pre
+
+    def pull_back(self, code: SparseCode, decoder: Tensor, d_output: Tensor, cost: Tensor) -> Tensor:
+        return self._sampled_product(code, d_output, decoder, cost)
+
+    def _sampled_product(self, code: SparseCode, x: Tensor, rows: Tensor, bias: Tensor) -> Tensor:
+        out, rows = torch.empty_like(code.values), self.rounded("weight", rows)
+        numba_rows.sampled_product(*_arrays(code.offsets, code.latents, code.values, x, rows, bias, out))
+        return out
 
     def gradients(
         self,

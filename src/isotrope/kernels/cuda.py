@@ -77,6 +77,14 @@ class TritonKernels(PortableKernels):
     ) -> tuple[Tensor, Tensor]:
         return self._decode(code, decoder, target, weights, cost)
 
+    def pull_back(self, code: SparseCode, decoder: Tensor, d_output: Tensor, cost: Tensor) -> Tensor:
+        d_pre, d = torch.empty_like(code.values), decoder.shape[1]
+        entries = code.offsets, code.latents, code.values
+        triton_rows.pull_back[len(d_output),](
+            *entries, decoder, d_output.contiguous(), cost.contiguous(), d_pre, d, **_row_shape(d)
+        )
+        return d_pre
+
     def gradients(
         self,
         code: SparseCode,

@@ -48,9 +48,12 @@ class DenseKernels:
     ) -> tuple[Tensor, Tensor]:
         decoder = self.sparse.rounded("weight", decoder)
         error = self._product(code, decoder.T, torch.empty_like(target)).sub_(target)
-        d_pre = self._product(error * weights, decoder, self.sparse.scratch("d_pre", *code.shape))
+        return error, self.pull_back(code, decoder, error * weights, cost)
+
+    def pull_back(self, code: Tensor, decoder: Tensor, d_output: Tensor, cost: Tensor) -> Tensor:
+        d_pre = self._product(d_output, decoder, self.sparse.scratch("d_pre", *code.shape))
         d_pre += cost.to(self.dtype)
-        return error, torch.ops.aten.threshold_backward(d_pre, code, 0, grad_input=d_pre)
+        return torch.ops.aten.threshold_backward(d_pre, code, 0, grad_input=d_pre)
 
     def gradients(
         self,

@@ -106,13 +106,19 @@ def dequantise(
 
 
 @_parallel
-def rescore(
-    x: np.ndarray, encoder: np.ndarray, bias: np.ndarray, latents: np.ndarray, values: np.ndarray
+def sampled_product(
+    offsets: np.ndarray,
+    latents: np.ndarray,
+    values: np.ndarray,
+    x: np.ndarray,
+    rows: np.ndarray,
+    bias: np.ndarray,
+    out: np.ndarray,
 ) -> None:
+    """x @ rows.T + bias, at the entries that fired."""
     for token in prange(len(x)):
-        for j in range(latents.shape[1]):
-            if values[token, j] > 0:
-                values[token, j] = _dot(x[token], encoder[latents[token, j]]) + bias[latents[token, j]]
+        for j in range(offsets[token], offsets[token + 1]):
+            out[j] = _dot(x[token], rows[latents[j]]) + bias[latents[j]] if values[j] > 0 else ZERO
 
 
 @_serial

@@ -103,12 +103,16 @@ class PortableKernels:
     ) -> tuple[Tensor, Tensor]:
         """For the loss ½·Σ weights·error² + Σ cost·code, with error = code @ decoder − target:
         the error, and the gradient at each entry's pre-activation."""
-        with torch.enable_grad():
-            values = code.values.detach().requires_grad_()
-            decoded = code.with_values(values).times(decoder)
-        error = decoded.detach() - target
-        (d_values,) = torch.autograd.grad(decoded, values, error * weights)
-        return error, (d_values + cost[code.latents]) * (code.values > 0)
+        error = self.decode(code, decoder) - target
+        return error, self.pull_back(code, decoder, error * weights, cost)
+
+    def pull_back(self, code: SparseCode, decoder: Tensor, d_output: Tensor, cost: Tensor) -> Tensor:
+        """The gradient at each entry that fired, given that at the output and each latent's cost."""
+        # The gradient of embedding_bag's weights, which spares a copy of each entry's row.
+        d_values = torch.ops.aten._embedding_bag_per_sample_weights_backward(
+            d_output.contiguous(), decoder, code.latents, code.offsets[:-1], code.tokens(), mode=0
+        )
+        return (d_values + code.per_entry(cost)) * (code.values > 0)
 
     def gradients(
         self,

@@ -25,6 +25,26 @@ def _combine(rows, which, factors, start, stop, d, D: tl.constexpr, E: tl.conste
 
 
 @triton.jit
+def _pull_back(
+    latents, values, decoder, d_output, cost, d_pre, start, stop, d, D: tl.constexpr, E: tl.constexpr
+):
+    for first in range(start, stop, E):
+        entry = first + tl.arange(0, E)
+        fired = tl.load(values + entry, entry < stop, 0.0) > 0
+        latent = tl.load(latents + entry, fired, 0)
+        along = tl.sum(_rows_at(decoder, latent, fired, d, D) * d_output[None, :], axis=1)
+        tl.store(d_pre + entry, along + tl.load(cost + latent, fired, 0.0), entry < stop)
+
+
+@triton.jit
+def pull_back(offsets, latents, values, decoder, d_outputs, cost, d_pre, d, D: tl.constexpr, E: tl.constexpr):
+    token, lane = tl.program_id(0).to(tl.int64), tl.arange(0, D)
+    start, stop = tl.load(offsets + token), tl.load(offsets + token + 1)
+    d_output = tl.load(d_outputs + token * d + lane, lane < d, 0.0)
+    _pull_back(latents, values, decoder, d_output, cost, d_pre, start, stop, d, D, E)
+
+
+@triton.jit
 def reconstruct(
     offsets, latents, values, decoder, target, weights, cost, errors, d_pre, d,
     WITH_LOSS: tl.constexpr, D: tl.constexpr, E: tl.constexpr,
@@ -36,12 +56,7 @@ def reconstruct(
     if WITH_LOSS:
         error -= tl.load(target + token * d + lane, lane < d, 0.0)
         d_output = error * tl.load(weights + lane, lane < d, 0.0)
-        for first in range(start, stop, E):
-            entry = first + tl.arange(0, E)
-            fired = tl.load(values + entry, entry < stop, 0.0) > 0
-            latent = tl.load(latents + entry, fired, 0)
-            along = tl.sum(_rows_at(decoder, latent, fired, d, D) * d_output[None, :], axis=1)
-            tl.store(d_pre + entry, along + tl.load(cost + latent, fired, 0.0), entry < stop)
+        _pull_back(latents, values, decoder, d_output, cost, d_pre, start, stop, d, D, E)
     tl.store(errors + token * d + lane, error, lane < d)
 
 

@@ -14,7 +14,7 @@ def model_card(sae: SAE, hub_id: str, record: dict[str, Any]) -> str:
     facts = {
         "Model": metadata.get("model_name"),
         "Hook": metadata.get("hook_name"),
-        "Architecture": sae.rule.name,
+        "Architecture": sae.architecture,
         "Input size": sae.d_in,
         "Latents": sae.width,
         "Whitening, folded in": metadata.get("whitening"),

@@ -10,15 +10,18 @@ from isotrope.evaluation.scoring import Scores
 from isotrope.report.text import aligned
 from isotrope.storage import stamped
 
-# The paper's five.
+# The paper's five, and the two of synthetic data.
 HEADLINES = {
     "ce_loss_score": "CE loss score",
     "explained_variance": "Explained variance",
     "sae_top_1_test_accuracy": "Sparse probing, top 1",
     "scr_metric_threshold_20": "SCR, top 20",
     "tpp_threshold_20_total_metric": "TPP, top 20",
+    "decoder_cosine": "Decoder cosine",
+    "firing_f1": "Firing F1",
 }
 LABELS = HEADLINES | {
+    "decoder_cosine_unmixed": "Decoder cosine, unmixed",
     "l0": "L0",
     "frac_alive": "Share of latents alive",
     "explained_variance_legacy": "Explained variance, SAEBench legacy",
@@ -40,7 +43,9 @@ class Evaluation(list[Scores]):
         blocks = [
             _table(self[start : start + SAES_PER_BLOCK]) for start in range(0, len(self), SAES_PER_BLOCK)
         ]
-        notes = ["Brackets hold 95% intervals. Probing scales latents to unit decoder rows in raw space."]
+        notes = ["Brackets hold 95% intervals."]
+        if any(scores.tasks for scores in self):
+            notes[0] += " Probing scales latents to unit decoder rows in raw space."
         notes += dict.fromkeys(
             f"Skipped {what}: {why}." for scores in self for what, why in scores.skipped.items()
         )

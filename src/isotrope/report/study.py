@@ -22,8 +22,8 @@ from isotrope.study.statistics import Comparison, compare
 
 _METHOD = (
     "Cells are the mean ± SEM over runs. Δ is the mean paired difference, and p is from a two-sided paired "
-    "t-test. Holm p corrects for all tests of the paper's five metrics in this report, and * marks Holm "
-    "p < 0.05; the rows below those five are not corrected. All pairs are scored on the same texts, so the "
+    "t-test. Holm p corrects for all tests of the headline metrics in this report, and * marks Holm "
+    "p < 0.05; the rows below those are not corrected. All pairs are scored on the same texts, so the "
     "tests speak of training seeds and settings, not of other text. Bars in the figures are 95% intervals "
     "over texts and probe seeds."
 )
@@ -122,10 +122,24 @@ def _sections(report: StudyReport, plan: Plan, figures: Path) -> Iterator[Sectio
             for each in done
         ]
         yield Section("Runs", rows=[["Run", "Tokens", *(LABELS[key] for key in keys)], *rows])
+    yield from _tuning(report.results)
     skipped = dict.fromkeys(
         f"Skipped {what}: {why}." for result in report.results for what, why in result.skipped.items()
     )
     yield Section("Method", [_METHOD, *skipped])
+
+
+def _tuning(results: Sequence[RunResult]) -> Iterator[Section]:
+    if not (tuned := list({each.run.tuned: each for each in results if each.trials}.values())):
+        return
+    rates = sorted(tuned[0].trials)
+    rows = [["Run", "Condition", *(f"{rate:g}" for rate in rates), "Chosen"]]
+    for each in tuned:
+        cells, chosen = (_cell("", each.trials[rate]) for rate in rates), each.run.options.lr
+        edge = ", at the edge" * (chosen in (rates[0], rates[-1]))
+        rows.append([each.run.name, each.run.condition, *cells, f"{chosen:g}{edge}"])
+    text = "Held-out explained variance of each setting's first seed. A rate at the edge may not be the best."
+    yield Section("Learning rates", [text], rows)
 
 
 def _cell(key: str, value: float | None) -> str:
@@ -144,6 +158,7 @@ def _run_rows(result: RunResult) -> Iterator[dict[str, Any]]:
                 "tokens": tokens,
                 "metric": key,
                 **estimate,
+                "lr": result.recipe["lr"],
             }
 
 

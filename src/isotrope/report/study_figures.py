@@ -48,7 +48,7 @@ def pairs(path: Path, comparison: Comparison) -> None:
             for side, values in enumerate((each.before, each.after)):
                 axes.scatter([side] * len(values), values, color=COLOURS[side], s=22, zorder=3)
             axes.set_xticks(
-                [0, 1], [label.split(" = ", 1)[1] for label in (comparison.baseline, comparison.condition)]
+                [0, 1], [label.split(" = ", 1)[-1] for label in (comparison.baseline, comparison.condition)]
             )
             evidence = "too few pairs" if np.isnan(each.adjusted_p) else f"Holm p = {each.adjusted_p:.2g}"
             axes.set(xlim=(-0.3, 1.3), xlabel=f"Δ = {each.mean:+.3f}, {evidence}")

@@ -73,7 +73,7 @@ def verdict(comparison: Comparison) -> str:
 
 def _name(difference: Difference) -> str:
     label = LABELS[difference.key].split(",")[0]
-    return label if label[1].isupper() else label.lower()
+    return label if label[1].isupper() else label[0].lower() + label[1:]
 
 
 def _listed(items: list[str], joiner: str) -> str:

@@ -1,8 +1,10 @@
 """The trained SAE. It takes raw activations and gives raw activations back."""
 
+import copy
 import zlib
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Literal, overload
+from typing import Any, Literal, Self, overload
 
 import torch
 from torch import Tensor, nn
@@ -47,15 +49,24 @@ class SAE(nn.Module):
         return self.W_enc.shape[0]
 
     @property
+    def d_out(self) -> int:
+        return self.W_dec.shape[1]
+
+    @property
     def width(self) -> int:
         return self.W_enc.shape[1]
+
+    @property
+    def architecture(self) -> str:
+        """As it was trained. BatchTopK and Gated SAEs are saved with a JumpReLU rule."""
+        return self.metadata.get("training_architecture") or self.rule.name
 
     @property
     def device(self) -> torch.device:
         return self.W_enc.device
 
     def extra_repr(self) -> str:
-        return f"{self.rule.name}, d_in={self.d_in}, width={self.width}"
+        return f"{self.architecture}, d_in={self.d_in}, width={self.width}"
 
     @overload
     def encode(self, x: Tensor, sparse: Literal[False] = False) -> Tensor: ...
@@ -84,14 +95,37 @@ class SAE(nn.Module):
         return linear(latents, self.W_dec.T, self.b_dec)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.decode(self.encode(x))
+        return self.output(self.encode(x), x)
 
-    def rescaled(self, factors: Tensor) -> "SAE":
+    def output(self, latents: Tensor | SparseCode, x: Tensor) -> Tensor:
+        """The whole output for x, given its latents."""
+        return self.decode(latents)
+
+    def sides(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """What it reads and what it should give, in rows from a source of activations."""
+        return rows, rows
+
+    def rescaled(self, factors: Tensor) -> Self:
+        return copy.deepcopy(self).rescale_(factors)
+
+    @torch.no_grad()
+    def rescale_(self, factors: Tensor) -> Self:
         """Each latent times its factor, and its decoder row over it. Only a TopK SAE's output changes."""
         factors = torch.where(factors > 0, factors, 1)
-        rule = JumpRelu(self.rule.threshold * factors) if isinstance(self.rule, JumpRelu) else self.rule
-        W_enc, W_dec = self.W_enc * factors, self.W_dec / factors[:, None]
-        return SAE(rule, W_enc, self.b_enc * factors, W_dec, self.b_dec, self.metadata, self.centres_input)
+        for each in self.W_enc, self.b_enc:
+            each.mul_(factors)
+        self.W_dec.div_(factors[:, None])
+        if isinstance(self.rule, JumpRelu):
+            self.rule = JumpRelu(self.rule.threshold * factors)
+        return self
+
+    def joined(self, join: Callable[[Tensor], Tensor]) -> Self:
+        """In place, each tensor with a row per latent becomes what `join` makes of it."""
+        self.W_enc.data, self.W_dec.data = join(self.W_enc.data.T).T, join(self.W_dec.data)
+        self.b_enc.data = join(self.b_enc.data)
+        if isinstance(self.rule, JumpRelu):
+            self.rule = JumpRelu(join(self.rule.threshold))
+        return self
 
     def encoder_bias(self, centres_input: bool) -> Tensor:
         """The b_enc that gives the same latents in a format that does, or does not, subtract b_dec."""
@@ -111,34 +145,3 @@ class SAE(nn.Module):
         if values.shape[-1:] != (size,):
             raise InputError(f"this SAE takes {what} of shape [..., {size}], not {list(values.shape)}")
         return values
-
-
-def _times(rows: Tensor, matrix: Tensor) -> Tensor:
-    """In float64, a part at a time."""
-    out = torch.empty(rows.shape)
-    for part, result in zip(rows.split(4096), out.split(4096), strict=True):
-        result.copy_(part.cpu().double() @ matrix)
-    return out
-
-
-def fold(sae: SAE, whitener: Whitener) -> SAE:
-    """From an SAE on whitened activations, the one that gives the same latents for raw activations."""
-    W_enc, W_dec = _times(sae.W_enc.T, whitener.matrix).T, _times(sae.W_dec, whitener.inverse.T)
-    b = sae.b_dec.cpu().double()
-    # No raw b_dec maps to a bias along a dropped direction, so that part moves into b_enc.
-    dropped = whitener.gains == 0
-    b_enc = sae.b_enc.cpu().double() - b[dropped] @ sae.W_enc.cpu()[dropped].double()
-    folded = SAE(sae.rule, W_enc, b_enc.float(), W_dec, whitener.dewhiten(b).float(), sae.metadata)
-    folded.whitener = whitener
-    return folded
-
-
-def unfold(sae: SAE, whitener: Whitener) -> SAE:
-    """The reverse of `fold`, up to what the whitener drops."""
-    W_enc, W_dec = _times(sae.W_enc.T, whitener.inverse).T, _times(sae.W_dec, whitener.matrix.T)
-    b_dec = sae.b_dec.cpu().double()
-    b = whitener.whiten(b_dec)
-    b_enc = (
-        sae.encoder_bias(centres_input=True).cpu() + (whitener.dewhiten(b) - b_dec).float() @ sae.W_enc.cpu()
-    )
-    return SAE(sae.rule, W_enc, b_enc, W_dec, b.float(), sae.metadata)

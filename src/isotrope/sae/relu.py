@@ -8,7 +8,9 @@ from typing import ClassVar
 from torch import Tensor
 
 from isotrope.kernels import PortableKernels, SparseCode
-from isotrope.sae.objective import Batch, Fit, Gradients, Rule, Weights
+from isotrope.sae.batch import Batch, Fit
+from isotrope.sae.objective import Objective, Rule
+from isotrope.sae.parameters import Gradients, Weights
 from isotrope.sae.penalty import Penalty
 from isotrope.world import World
 
@@ -24,9 +26,8 @@ class Relu:
         return kernels.positive(x, encoder, bias)
 
 
-class ReluObjective:
+class ReluObjective(Objective):
     def __init__(self, penalty: Penalty, unit_decoder: bool) -> None:
-        self.rule: Rule = Relu()
         self.penalty, self.unit_decoder, self.state = penalty, unit_decoder, penalty.state
 
     def prepare(self, idle: Tensor, tokens_ahead: int, world: World) -> None:
@@ -39,11 +40,14 @@ class ReluObjective:
         kernels, tokens = batch.kernels(self._density), len(batch.x)
         l1, norms = self.penalty.at(batch.step), weights.decoder.norm(dim=1)
         code = kernels.positive(batch.x, weights.encoder, weights.b_enc, trimmed=False)
-        fit = batch.fit(kernels, code, weights.decoder, out, batch.x, cost=l1 * norms)
+        fit = batch.fit(out, kernels, code, weights.decoder, cost=l1 * norms)
         if not self.unit_decoder:
             out.decoder.radial = l1 / tokens * fit.usage.mass / norms.clamp_min(1e-12)
-        self.penalty.observe(batch.world.sum(fit.usage.count.sum()) / tokens, batch.step)
+        self.penalty.observe(batch.l0(fit.usage), batch.step)
         return fit
+
+    def trained(self, weights: Weights) -> tuple[Rule, Tensor, Tensor]:
+        return Relu(), weights.encoder, weights.b_enc
 
     def report(self) -> dict[str, float]:
         return {"l1_weight": float(self.penalty.weight)}

@@ -8,20 +8,29 @@ import re
 import tomllib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from isotrope.config import INCIDENTAL, CollectConfig, EvalConfig, Runtime, SourceOptions, TrainConfig
+from isotrope.config import (
+    ARCHITECTURES,
+    INCIDENTAL,
+    CollectConfig,
+    EvalConfig,
+    Runtime,
+    SourceOptions,
+    TrainConfig,
+)
 from isotrope.errors import InputError, explained
 from isotrope.storage import digest
 from isotrope.training.recipe import text_options
 
 MAX_RUNS = 10_000
-_TABLES = "source", "store", "train", "grid", "compare", "eval"
+_TABLES = "source", "store", "train", "grid", "compare", "tune", "eval"
 _NOT_FOR_EVAL = {"out", "model", "layer", "json", "references", "transfer"}
 _TEXT_OPTIONS = "data", "split", "text_column", "context", "held_out_tokens", "data_seed", "recipe"
 # For these a list is the value, not an axis of the grid.
-_LISTS = "data", "snapshots", "log_to"
+_LISTS = "data", "snapshots", "log_to", "prefixes"
 
 
 @dataclass(frozen=True)
@@ -33,6 +42,8 @@ class PlannedRun:
     pair: str = ""  # shared by the runs that differ only in their condition
     condition: str = ""
     comparison: str = ""  # the report's table
+    tuned: str = ""  # shared by the runs that take one tuned learning rate: all seeds, at every rate
+    trial: bool = False  # whether it is of the first seed, on which that rate is chosen
 
     @property
     def config(self) -> TrainConfig:
@@ -72,32 +83,42 @@ def _plan(file: dict[str, Any], path: Path, out: Path, runtime: dict[str, Any]) 
             + (f"did you mean '{guess[0]}'?" if guess else f"the tables are {', '.join(_TABLES)}")
         )
     sources, grids = _tables(file, "source"), _tables(file, "grid")
-    shared, store, scoring, compare = (_table(file, name) for name in ("train", "store", "eval", "compare"))
-    conditions = _conditions(compare or {"whitening": ["none", "pca"]})
-    training = {key for table in (*sources, *grids, shared, compare) for key in table}
+    shared, store, scoring, compare, tune = (
+        _table(file, name) for name in ("train", "store", "eval", "compare", "tune")
+    )
+    conditions, rates = _conditions(compare or {"whitening": ["none", "pca"]}), _rates(tune)
+    compared = {key for change in conditions.values() for key in change}
+    training = compared | {key for table in (*sources, *grids, shared) for key in table}
+    if tune and "lr" in training:
+        raise InputError("'lr' is what the study tunes, so only [tune] may set it")
     if idle := scoring.keys() & _NOT_FOR_EVAL or training & {"out", "activations"}:
         raise InputError(f"a study sets '{min(idle)}' itself; leave it out")
     # Both sides of a pair must be scored on the same tokens.
-    if compare.keys() & _TEXT_OPTIONS and "data" not in scoring:
-        raise InputError(f"to compare '{min(compare)}', give [eval] the data to score both sides on")
-    if compare.keys() & {*_TEXT_OPTIONS, "max_norm_ratio", "precision"}:
+    if compared.intersection(_TEXT_OPTIONS) and "data" not in scoring:
+        raise InputError(f"to compare '{min(compared)}', give [eval] the data to score both sides on")
+    if compared & {*_TEXT_OPTIONS, "max_norm_ratio", "precision"}:
         scoring = {"max_norm_ratio": SourceOptions().max_norm_ratio} | scoring
 
     tables = [shared | source | grid for source in sources for grid in grids]
-    total = len(conditions) * sum(math.prod(map(len, _axes(table).values())) for table in tables)
+    total = len(conditions) * len(rates) * sum(math.prod(map(len, _axes(table).values())) for table in tables)
     if total > MAX_RUNS:
         raise InputError(f"the grid has {total:,} runs, and the limit is {MAX_RUNS:,}")
-    runs: dict[tuple[str, str, str], PlannedRun] = {}
+    runs: dict[tuple[str, ...], PlannedRun] = {}
+    first_seeds: dict[str, int] = {}
+    planned = partial(_run, store=store, folder=path.parent, out=out)
     for options in itertools.chain.from_iterable(map(_expanded, tables)):
         table = options.pop("table", None)
-        if clash := options.keys() & next(iter(conditions.values())).keys():
+        if clash := options.keys() & compared:
             raise InputError(f"'{min(clash)}' is what the study compares, so only [compare] may set it")
-        members = [
-            _run(options | change | runtime, store, path.parent, out) for change in conditions.values()
-        ]
-        pair, table = members[0].name, str(table or _comparison(members[0].options))
-        for label, member in zip(conditions, members, strict=True):
-            runs[table, pair, label] = replace(member, pair=pair, condition=label, comparison=table)
+        members = {label: options | change | runtime for label, change in conditions.items()}
+        baseline = planned(next(iter(members.values())))
+        table = str(table or _comparison(baseline.options))
+        for (label, member), rate in itertools.product(members.items(), rates):
+            run, tuned = planned(member | rate), planned(member | {"seed": 0}).name if tune else ""
+            trial = bool(tune) and first_seeds.setdefault(tuned, run.options.seed) == run.options.seed
+            runs[table, baseline.name, label, run.name] = replace(
+                run, pair=baseline.name, condition=label, comparison=table, tuned=tuned, trial=trial
+            )
     return Plan(
         title, list(runs.values()), list(conditions), EvalConfig(**_located(scoring, path.parent) | runtime)
     )
@@ -117,10 +138,21 @@ def _table(file: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def _conditions(compare: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    if len(compare) > 1 and all(isinstance(change, dict) for change in compare.values()):
+        return compare
     (option, values), *others = compare.items()
     if others or not isinstance(values, list) or len(set(map(str, values))) < 2:
-        raise InputError('[compare] takes one option with two or more values: whitening = ["none", "pca"]')
+        raise InputError(
+            '[compare] takes one option with two or more values, whitening = ["none", "pca"], '
+            "or two or more named conditions, half = { strength = 0.5 }"
+        )
     return {f"{option} = {value}": {option: value} for value in values}
+
+
+def _rates(tune: dict[str, Any]) -> list[dict[str, Any]]:
+    if tune and (tune.keys() != {"lr"} or not isinstance(tune["lr"], list) or len(tune["lr"]) < 2):
+        raise InputError("[tune] takes two or more learning rates: lr = [0.001, 0.003]")
+    return [{"lr": rate} for rate in tune["lr"]] if tune else [{}]
 
 
 def _axes(table: dict[str, Any]) -> dict[str, list[Any]]:
@@ -137,11 +169,14 @@ def _expanded(table: dict[str, Any]) -> Iterator[dict[str, Any]]:
 def _run(options: dict[str, Any], store: dict[str, Any], folder: Path, out: Path) -> PlannedRun:
     """Names come from paths as they are written, so that a study can be moved."""
     # Without a store, all seeds read the text in one order, so that the model runs once for them.
-    written = TrainConfig.of({} if store else {"data_seed": 0}, options | {"out": out})
-    if written.model is None or written.layer is None:
-        raise InputError("each [[source]] needs a model and a layer")
-    place, collected = f"{Path(written.model).name}-{written.layer}", None
-    if store:
+    written = TrainConfig.of(
+        {} if store and not options.get("synthetic") else {"data_seed": 0}, options | {"out": out}
+    )
+    if not written.synthetic and (written.model is None or written.layer is None):
+        raise InputError("each [[source]] needs a model and a layer, or synthetic = true")
+    place = "synthetic" if written.synthetic else f"{Path(written.model or '').name}-{written.layer}"
+    collected = None
+    if store and not written.synthetic:
         given: dict[str, Any] = text_options(written).model_dump() | {"seed": 0} | store
         key = digest(CollectConfig(**given, out=out).as_json(exclude=INCIDENTAL, chosen=True))
         collected = CollectConfig(
@@ -162,7 +197,8 @@ def _slug(text: str) -> str:
 
 
 def _comparison(config: TrainConfig) -> str:
-    return "TopK" if config.arch == "topk" else "ReLU at equal λ" if config.l1 else "ReLU at equal L0"
+    name = ARCHITECTURES[config.arch] + " transcoder" * config.transcode + ", synthetic" * config.synthetic
+    return f"{name} at equal {'λ' if config.l1 else 'L0'}" if config.arch in ("relu", "gated") else name
 
 
 def _located(options: dict[str, Any], folder: Path) -> dict[str, Any]:

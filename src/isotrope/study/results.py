@@ -20,10 +20,14 @@ class RunResult:
     recipe: dict[str, Any] = field(default_factory=dict)
     spectrum: np.ndarray | None = None
     failure: str | None = None
+    # For a trial, the held-out explained variance at each learning rate; None where the run failed.
+    trials: dict[float, float | None] = field(default_factory=dict)
 
     @property
     def place(self) -> str:
         options = self.run.options
+        if options.synthetic:
+            return f"synthetic, anisotropy {options.anisotropy:g}"
         return f"{str(options.model).rstrip('/').rsplit('/', 1)[-1]}, layer {options.layer}"
 
     def value(self, key: str) -> float | None:

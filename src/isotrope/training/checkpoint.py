@@ -3,7 +3,7 @@
 Each process writes a part with its own latents. The index names the parts once all are whole.
 """
 
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from pathlib import Path
 
 from isotrope.activations.batches import Cursor
@@ -22,9 +22,8 @@ def save_checkpoint(folder: Path, trainer: Trainer, cursor: Cursor) -> None:
     space, own, world = trainer.space, trainer.latents, trainer.world
     tensors = trainer.latent_state()
     if world.leads:
-        tensors |= trainer.shared_state() | {
-            f"whitener.{name}": each for name, each in vars(space.whitener).items()
-        }
+        tensors |= trainer.shared_state() | space.whitener.tensors("whitener.")
+        tensors |= space.input_whitener.tensors("input_whitener.") if space.input_whitener else {}
 
     def write_part() -> tuple[str, int, int]:
         with explained(f"cannot create {folder}", OSError):
@@ -57,10 +56,12 @@ def load_checkpoint(folder: Path, recipe: Recipe, kernels: PortableKernels) -> t
 def _load(folder: Path, recipe: Recipe, kernels: PortableKernels) -> tuple[Trainer, Cursor]:
     index = check_version(read_json(folder / INDEX), folder / INDEX)
     with open_tensors(folder / index["parts"][0][0]) as file:
-        whitener = Whitener(
-            *(file.get_tensor(f"whitener.{field.name}").clone() for field in fields(Whitener))
+        saved = {name: file.get_tensor(name) for name in file.keys() if "whitener." in name}  # noqa: SIM118
+        inputs = Whitener.from_tensors(saved, "input_whitener.") if recipe.transcode else None
+        space = Space(
+            Whitener.from_tensors(saved, "whitener."), inputs, index["loss_unit"], index["rounds_well"]
         )
-        trainer = Trainer(recipe, Space(whitener, index["loss_unit"], index["rounds_well"]), kernels)
+        trainer = Trainer(recipe, space, kernels)
         for name, tensor in trainer.shared_state().items():
             tensor.copy_(file.get_tensor(name))
     trainer.world.each(lambda: _load_latents(trainer, folder, index["parts"]))

@@ -15,6 +15,7 @@ from isotrope.formats import load
 from isotrope.kernels import PortableKernels
 from isotrope.progress import Progress, note
 from isotrope.training.checkpoint import load_checkpoint
+from isotrope.training.closing import Closing
 from isotrope.training.interrupts import Interrupts
 from isotrope.training.recipe import check_whitener_sample
 from isotrope.training.run import Diverged, Run
@@ -25,7 +26,9 @@ from isotrope.whitening import Moments
 from isotrope.world import world
 
 
-def train_together(runs: Sequence[Run], batches: Batches, kernels: PortableKernels) -> list[Diverged]:
+def train_together(
+    runs: Sequence[Run], batches: Batches, kernels: PortableKernels, closing: Closing | None
+) -> list[Diverged]:
     """Train and save each run. One that diverges stops alone."""
     config, batch = runs[0].config, batches.batch_size
     with ExitStack() as stack:
@@ -57,7 +60,9 @@ def train_together(runs: Sequence[Run], batches: Batches, kernels: PortableKerne
         stack.enter_context(interrupts.caught())
         title = "train" if len(runs) == 1 else f"train {len(runs)} SAEs"
         try:
-            with Progress(title, batches.steps * batch, config.quiet, start * batch) as progress:
+            with Progress(
+                title, batches.steps * batch, config.quiet, min(start, batches.steps) * batch
+            ) as progress:
                 batches.on_fill = partial(_refilling, progress, interrupts)
                 for step, x in enumerate(batches.read(first.cursor, start), start):
                     with interrupts.held():
@@ -67,6 +72,8 @@ def train_together(runs: Sequence[Run], batches: Batches, kernels: PortableKerne
                     if x.is_cpu or step % STEPS_AHEAD == 0:
                         interrupts.agree()
                     progress.show((step + 1) * batch, _details(live[0].figures))
+            if closing:
+                each_live(partial(_close, closing, interrupts))
         except (KeyboardInterrupt, InputError):
             with interrupts.held():
                 each_live(Run.checkpoint)
@@ -77,6 +84,21 @@ def train_together(runs: Sequence[Run], batches: Batches, kernels: PortableKerne
             each_live(lambda run: run.finish(batches.end))
         interrupts.agree()
         return failures
+
+
+def _close(closing: Closing, interrupts: Interrupts, run: Run) -> None:
+    recipe, trainer = run.recipe, run.trainer
+    if not recipe.closing_steps:
+        return
+    total, done = (
+        (steps - recipe.steps) * recipe.batch_size for steps in (recipe.all_steps, trainer.steps_done)
+    )
+    with Progress("close", total, run.config.quiet, done) as progress:
+        for z, downstream in closing.steps(trainer, run.config.closing_loss):
+            with interrupts.held():
+                run.step(z, run.cursor, downstream)
+            interrupts.agree()
+            progress.show(done := done + recipe.batch_size, _details(run.figures))
 
 
 def _refilling(progress: Progress, interrupts: Interrupts, filled: int, wanted: int) -> None:
@@ -112,7 +134,7 @@ def _fresh_trainers(runs: Sequence[Run], batches: Batches, kernels: PortableKern
             first = next(sample, torch.empty(0))
             ended = batches.end.step * batches.batch_size < batches.window_rows
             distinct = batches.end.step * batches.batch_size if ended else batches.end.distinct or tokens
-            check_whitener_sample(distinct, batches.source.d)
+            check_whitener_sample(distinct, max(runs[0].recipe.d_in, runs[0].recipe.d_out))
             # Each process takes a share of the rows.
             own = Moments.of(x[world().share(len(x))] for x in itertools.chain([first], sample))
             return reduce(add, world().gather(own.cpu()))
@@ -121,7 +143,7 @@ def _fresh_trainers(runs: Sequence[Run], batches: Batches, kernels: PortableKern
     trainers = {}
     for run in runs:
         recipe = run.recipe
-        if (key := (recipe.whiten, recipe.paper, recipe.whitener_tokens)) not in spaces:
+        if (key := (recipe.whiten, recipe.whitening, recipe.paper, recipe.whitener_tokens)) not in spaces:
             fit = partial(Space.fit, recipe, moments(recipe.whitener_tokens), next(batches.first_window()))
             # Eigenvectors may differ in sign from one machine to the next.
             spaces[key] = world().by_leader(fit)

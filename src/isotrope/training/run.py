@@ -18,13 +18,11 @@ from isotrope.activations.source import Source
 from isotrope.config import TrainConfig
 from isotrope.errors import InputError, explained
 from isotrope.formats import saelens
-from isotrope.sae import SAE
-from isotrope.sae.model import fold
 from isotrope.storage import JobFolder, write_text
 from isotrope.training.checkpoint import INDEX, save_checkpoint
 from isotrope.training.recipe import Recipe
 from isotrope.training.trackers import TRACKERS
-from isotrope.training.trainer import STEPS_AHEAD, Trainer
+from isotrope.training.trainer import STEPS_AHEAD, Downstream, Trainer
 from isotrope.world import world
 
 RECORD = "run.json"
@@ -93,14 +91,14 @@ class Run:
             self._log_path, "".join(line for line in whole if json.loads(line)["step"] <= self._saved_step)
         )
 
-    def step(self, z: Tensor, cursor: Cursor) -> None:
-        self.trainer.step(z)
+    def step(self, z: Tensor, cursor: Cursor, downstream: Downstream | None = None) -> None:
+        self.trainer.step(z, downstream)
         self.cursor, done = cursor, self.trainer.steps_done
         for tokens in (tokens for tokens, step in self._snapshots.items() if step == done):
             self._save(self.config.out / "snapshots" / str(tokens))
         if done == self._first_step + 1:
             self._best_error = 1 - self.trainer.report()["explained_variance"]
-        if done % self._log_every == 0 or done == self.recipe.steps:
+        if done % self._log_every == 0 or done in (self.recipe.steps, self.recipe.all_steps):
             self._log()
             due = any(self.world.gather(time.monotonic() - self._saved_at > self.config.checkpoint_seconds))
             if due and not self._blown_up:
@@ -145,13 +143,12 @@ class Run:
     def _save(self, folder: Path) -> None:
         if self._blown_up or not self.trainer.is_finite():
             raise self._diverged()
-        own = fold(*self.trainer.unfolded())
-        encoder, b_enc, decoder = (
-            self.world.joined(each.data, self.recipe.width) for each in (own.W_enc.T, own.b_enc, own.W_dec)
-        )
-        metadata = self._metadata | {"whitening": self.config.whitening, "training_tokens": self._tokens_seen}
-        sae = SAE(own.rule, encoder.T, b_enc, decoder, own.b_dec.data, metadata)
-        sae.whitener = own.whitener
+        sae = self.trainer.folded().joined(lambda rows: self.world.joined(rows, self.recipe.width))
+        sae.metadata = self._metadata | {
+            "training_architecture": self.recipe.arch,
+            "whitening": self.config.whitening,
+            "training_tokens": self._tokens_seen,
+        }
 
         def write() -> None:
             with explained(f"cannot create {folder}", OSError):

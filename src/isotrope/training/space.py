@@ -1,6 +1,6 @@
 """The space that an SAE trains in, and the loss there."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from isotrope.activations.calibration import whitened_error
 from isotrope.kernels.product import linear, packed
+from isotrope.sae.batch import Loss
 from isotrope.training.recipe import Recipe
 from isotrope.whitening import Moments, Whitener
 
@@ -17,43 +18,67 @@ ROUNDING_LIMIT = 0.005
 
 @dataclass(frozen=True, eq=False)
 class Space:
-    whitener: Whitener
-    loss_unit: float  # the raw squared error that counts as a loss of 1
+    whitener: Whitener  # of a transcoder's output
+    input_whitener: Whitener | None  # only a transcoder has one
+    loss_unit: float  # the squared error that counts as a loss of 1
     rounds_well: bool = False  # whether whitening may run in bfloat16
 
     @classmethod
     def fit(cls, recipe: Recipe, moments: Moments, sample: Tensor) -> Self:
-        pca = Whitener.pca(moments)
-        if recipe.whiten:
-            whitener = pca
-        elif recipe.paper:
-            whitener = Whitener.identity(moments).scaled(moments.mean_square**-0.5)
-        else:
-            # A rotation changes neither the SAE nor its loss, but Adam works better along the principal axes.
-            whitener = Whitener.pca(moments, strength=0).scaled((len(pca.mean) / moments.variance) ** 0.5)
-        exact = sample.cpu()
-        rounded = (exact - whitener.mean.float()).bfloat16().float() @ whitener.matrix.bfloat16().float().T
-        rounds_well = (
-            whitened_error(whitener.dewhiten(rounded.double()), exact.double(), pca) < ROUNDING_LIMIT
-        )
-        return cls(whitener, moments.mean_square if recipe.paper else moments.variance, rounds_well)
+        sides = [slice(recipe.d_in), slice(recipe.d_in, None)] if recipe.transcode else [slice(None)]
+        parts = [moments.of_columns(side) for side in sides]
+        *inputs, whitener = whiteners = [_whitener(recipe, part) for part in parts]
+        rounds_well = all(map(_rounds_well, whiteners, parts, (sample[:, side].cpu() for side in sides)))
+        unit = parts[-1].mean_square if recipe.paper else parts[-1].variance
+        if power := 2 * recipe.whitening.loss_whitening:
+            unit = float((whitener.variances * whitener.gains**power).sum())
+        return cls(whitener, inputs[0] if inputs else None, unit, rounds_well)
 
-    def loss_weights(self) -> Tensor:
-        return (self.whitener.raw_loss_weights() / self.loss_unit).float()
+    @property
+    def whiteners(self) -> list[Whitener]:
+        """In the order of a row's columns."""
+        return [each for each in (self.input_whitener, self.whitener) if each]
+
+    def loss(self, device: torch.device, whitening: float = 0.0) -> Loss:
+        weights, basis = self.whitener.loss_weights(whitening) / self.loss_unit, self.whitener.basis
+        return Loss((basis.T * weights @ basis if self.whitener.symmetric else weights).float().to(device))
+
+
+def _whitener(recipe: Recipe, moments: Moments) -> Whitener:
+    plan = recipe.whitening
+    if recipe.paper and not recipe.whiten:
+        return Whitener.identity(moments).scaled(moments.mean_square**-0.5)
+    # Strength 0 changes neither the SAE nor its loss, but Adam works better along the principal axes.
+    whitener = replace(Whitener.pca(moments, plan.strength, plan.denoise), symmetric=plan.symmetric)
+    if plan.strength == 1 and not plan.denoise:
+        return whitener
+    # The same mean squared norm as full whitening gives, so that one recipe suits the whole family.
+    return whitener.scaled((len(whitener.mean) / whitener.whitened_variance) ** 0.5)
+
+
+def _rounds_well(whitener: Whitener, moments: Moments, exact: Tensor) -> bool:
+    rounded = (exact - whitener.mean.float()).bfloat16().float() @ whitener.matrix.bfloat16().float().T
+    return (
+        whitened_error(whitener.dewhiten(rounded.double()), exact.double(), Whitener.pca(moments))
+        < ROUNDING_LIMIT
+    )
 
 
 class Transform:
-    """`Whitener.whiten`, made ready for one device."""
+    """`Whitener.whiten` for each side of a row, made ready for one device."""
 
     def __init__(self, space: Space, device: torch.device, dtype: torch.dtype) -> None:
-        whitener = space.whitener
         self._dtype = dtype if space.rounds_well else torch.float32
-        self._mean, self._gains = whitener.mean.float().to(device), whitener.gains.float().to(device)
-        rotates = not torch.equal(whitener.basis, torch.eye(len(whitener.basis), dtype=torch.float64))
-        self._matrix = packed(whitener.matrix.float().to(device), self._dtype) if rotates else None
+        self._sides = []
+        for whitener in space.whiteners:
+            rotates = not torch.equal(whitener.basis, torch.eye(len(whitener.basis), dtype=torch.float64))
+            matrix = packed(whitener.matrix.float().to(device), self._dtype) if rotates else None
+            self._sides.append((whitener.mean.float().to(device), whitener.gains.float().to(device), matrix))
 
-    def __call__(self, x: Tensor) -> Tensor:
-        centred = x - self._mean
-        if self._matrix is None:
-            return centred.mul_(self._gains)
-        return linear(centred.to(self._dtype), self._matrix).float()
+    def __call__(self, rows: Tensor) -> Tensor:
+        columns = rows.split([len(mean) for mean, *_ in self._sides], 1)
+        parts = [
+            (x - mean).mul_(gains) if matrix is None else linear((x - mean).to(self._dtype), matrix).float()
+            for x, (mean, gains, matrix) in zip(columns, self._sides, strict=True)
+        ]
+        return torch.cat(parts, 1) if len(parts) > 1 else parts[0]

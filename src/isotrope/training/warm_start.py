@@ -7,20 +7,25 @@ from torch import Tensor
 
 from isotrope.config import TrainConfig
 from isotrope.errors import InputError
-from isotrope.sae import SAE, Relu, TopK
-from isotrope.sae.model import unfold
+from isotrope.sae import SAE, JumpRelu, TopK, Transcoder
+from isotrope.sae.folding import unfold
 from isotrope.training.trainer import Trainer
 
 
-def inherited(config: TrainConfig, sae: SAE, sample: Tensor) -> TrainConfig:
-    """The config with the SAE's architecture, width and, unless another is given, sparsity."""
-    if not isinstance(sae.rule, TopK | Relu):
-        raise InputError(f"--init {config.init} is a {sae.rule.name} SAE; only topk and relu can be trained")
-    if sae.d_in != sample.shape[1]:
+def inherited(config: TrainConfig, sae: SAE, sample: Tensor, inputs: int) -> TrainConfig:
+    """The config with the SAE's architecture, width and, unless another is given, sparsity.
+
+    `inputs` of the sample's columns are a module's input.
+    """
+    if isinstance(sae, Transcoder) != bool(inputs):
+        kind = "no transcoder, but the data is for one" if inputs else "a transcoder; add --transcode"
+        raise InputError(f"--init {config.init} is {kind}")
+    if (sae.d_in, sae.d_out) != (inputs or sample.shape[1], sample.shape[1] - inputs):
         raise InputError(
-            f"--init {config.init} takes {sae.d_in} dimensions, but the data has {sample.shape[1]}"
+            f"--init {config.init} takes {sae.d_in} dimensions, but the data has {inputs or sample.shape[1]}"
         )
-    own: dict[str, Any] = {"arch": sae.rule.name, "width": sae.width}
+    sample, skip = sae.sides(sample)[0], isinstance(sae, Transcoder) and sae.W_skip is not None
+    own: dict[str, Any] = {"arch": sae.rule.name, "width": sae.width, "skip": skip}
     given = config.model_dump(exclude_unset=True, exclude_none=True)
     if clash := [name for name in own if name in given and getattr(config, name) != own[name]]:
         raise InputError(f"--init {config.init} has {clash[0]} {own[clash[0]]}; leave --{clash[0]} out")
@@ -33,12 +38,15 @@ def inherited(config: TrainConfig, sae: SAE, sample: Tensor) -> TrainConfig:
 @torch.no_grad()
 def start_from(trainer: Trainer, sae: SAE) -> None:
     """The first step sees the very function that `sae` computes."""
-    sae = unfold(sae, trainer.space.whitener)
-    norms = sae.W_dec.norm(dim=1)
+    sae = unfold(sae, trainer.space.whitener, trainer.space.input_whitener)
+    norms, own, weights = sae.W_dec.norm(dim=1), trainer.latents, trainer.weights
     # One factor for all leaves TopK's winners as they are.
-    sae = sae.rescaled(norms if isinstance(sae.rule, Relu) else norms.mean().expand_as(norms))
-    own = trainer.latents
-    for weight, value in zip(
-        trainer.weights, (sae.W_enc.T[own], sae.W_dec[own], sae.b_enc[own], sae.b_dec), strict=True
-    ):
-        weight.copy_(value)
+    sae.rescale_(norms.mean().expand_as(norms) if isinstance(sae.rule, TopK) else norms)
+    weights.encoder.copy_(sae.W_enc.T[own])
+    weights.decoder.copy_(sae.W_dec[own])
+    weights.b_enc.copy_(sae.b_enc[own])
+    weights.b_dec.copy_(sae.b_dec)
+    if isinstance(sae, Transcoder) and sae.W_skip is not None:
+        weights.shared["skip"].copy_(sae.W_skip)
+    if isinstance(sae.rule, JumpRelu):
+        trainer.objective.start(weights, sae.rule.threshold[own].to(weights.b_enc), trainer.world)

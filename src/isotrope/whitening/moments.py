@@ -31,6 +31,9 @@ class Moments:
     def cpu(self) -> Self:
         return type(self)(self.count, self.mean.cpu(), self.scatter.cpu())
 
+    def of_columns(self, columns: slice) -> Self:
+        return type(self)(self.count, self.mean[columns].clone(), self.scatter[columns, columns])
+
     def __add__(self, other: Self) -> Self:
         """Merging centred sums loses no digits to a large mean."""
         count = self.count + other.count

@@ -14,26 +14,32 @@ EPSILON = 1e-4
 NOISE_FLOOR = 1e-5
 # Variance that rounding to float32 alone produces, as a share of the mean squared entry, with a margin.
 ROUNDING_FLOOR = 1e-13
+_TENSORS = "mean", "basis", "gains", "variances"
 
 
 @dataclass(frozen=True)
 class Whitener:
-    """W = diag(gains)·basis. All tensors are float64, on the CPU."""
+    """W = diag(gains)·basis, or basisᵀ times that if `symmetric` (ZCA). Tensors are float64, on the CPU."""
 
     mean: Tensor  # [d]
     basis: Tensor  # [d, d] orthonormal rows
     gains: Tensor  # [d] 0 where a direction holds only noise
     variances: Tensor  # [d] of the raw activations along each row of the basis
+    symmetric: bool = False
 
     @classmethod
-    def pca(cls, moments: Moments, strength: float = 1.0) -> Self:
-        """Equations 8 and 9 of the paper. Strength 0 only centres and rotates."""
+    def pca(cls, moments: Moments, strength: float = 1.0, denoise: float = 0.0) -> Self:
+        """Equations 8 and 9 of the paper. Strength 0 only centres and rotates.
+
+        The weakest `denoise` of the directions get the gain of the next stronger one.
+        """
         eigenvalues, eigenvectors = torch.linalg.eigh(moments.covariance.cpu())
         variances, basis = eigenvalues.flip(0).clamp_min(0), eigenvectors.T.flip(0).contiguous()
         floor = max(NOISE_FLOOR * moments.variance, ROUNDING_FLOOR * moments.mean_square) / len(variances)
         if not variances[0] > floor:
             raise InputError("the activations are constant, so there is nothing to learn")
-        gains = (variances + EPSILON * variances.mean()) ** (-strength / 2)
+        weakest = variances[-1 - int(denoise * len(variances))]
+        gains = (variances.clamp_min(weakest) + EPSILON * variances.mean()) ** (-strength / 2)
         if strength:
             gains *= variances > floor
         return cls(moments.mean.cpu(), basis, gains, variances)
@@ -44,10 +50,20 @@ class Whitener:
         basis = torch.eye(len(variances), dtype=torch.float64)
         return cls(torch.zeros_like(variances), basis, torch.ones_like(variances), variances)
 
+    @classmethod
+    def from_tensors(cls, tensors: dict[str, Tensor], prefix: str = "") -> Self:
+        mean, basis, gains, variances = (tensors[prefix + name].clone() for name in _TENSORS)
+        return cls(mean, basis, gains, variances, f"{prefix}symmetric" in tensors)
+
+    def tensors(self, prefix: str = "") -> dict[str, Tensor]:
+        mark = {f"{prefix}symmetric": torch.tensor(True)} if self.symmetric else {}
+        return {prefix + name: getattr(self, name) for name in _TENSORS} | mark
+
     @property
     def matrix(self) -> Tensor:
         """W."""
-        return self.gains[:, None] * self.basis
+        matrix = self.gains[:, None] * self.basis
+        return self.basis.T @ matrix if self.symmetric else matrix
 
     @property
     def inverse_gains(self) -> Tensor:
@@ -56,7 +72,8 @@ class Whitener:
     @property
     def inverse(self) -> Tensor:
         """W⁻¹, equation 10."""
-        return self.basis.T * self.inverse_gains
+        inverse = self.basis.T * self.inverse_gains
+        return inverse @ self.basis if self.symmetric else inverse
 
     @property
     def whitened_variance(self) -> float:
@@ -72,6 +89,9 @@ class Whitener:
     def dewhiten(self, z: Tensor) -> Tensor:
         return z @ self.inverse.T.to(z) + self.mean.to(z)
 
-    def raw_loss_weights(self) -> Tensor:
-        """The basis is orthonormal, so ‖x − x̂‖² = Σ weight·(z − ẑ)², and training never dewhitens."""
-        return self.inverse_gains**2
+    def loss_weights(self, whitening: float = 0.0) -> Tensor:
+        """Along the basis, ‖x − x̂‖² = Σ weight·(z − ẑ)², so training never dewhitens.
+
+        At `whitening` 1 the sum is ‖z − ẑ‖² instead.
+        """
+        return self.inverse_gains ** (2 - 2 * whitening) * (self.gains > 0)

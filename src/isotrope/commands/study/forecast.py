@@ -15,6 +15,7 @@ from isotrope.commands.evaluate import load_tasks
 from isotrope.config import EvalConfig
 from isotrope.devices import fast_dtype, pick_device
 from isotrope.errors import InputError
+from isotrope.evaluation.scoring import PROBE_METRICS
 from isotrope.kernels.product import linear
 from isotrope.report.text import aligned
 from isotrope.storage import read_json
@@ -47,19 +48,26 @@ def forecast(plan: Plan) -> Forecast:
     device = pick_device(plan.scoring.device)
     flops, exact_flops = _product_rate(device, fast_dtype(device)), _product_rate(device, torch.float32)
     bandwidth = _bandwidth(device)
-    scored_tokens = _task_tokens(plan) + plan.scoring.tokens
+    with_text = not all(run.options.synthetic for run in plan.runs)
+    scored_tokens = (_task_tokens(plan) if with_text else 0) + plan.scoring.tokens
     jobs: dict[str, tuple[str, float, float, float]] = {}
-    for run in plan.runs:
+    # Which rate wins a tuning is not known yet, so any one stands for it.
+    for run in {run.name if run.trial else (run.pair, run.condition): run for run in plan.runs}.values():
         options, place = run.options, f"{run.options.model} layer {run.options.layer}"
         try:
-            d, before_tap, parameters = _shape(str(options.model), options.layer, options.revision)
-            recipe = make_recipe(options, d, run.store.tokens if run.store else None)
+            d, before_tap, parameters = (
+                (options.dimensions, 0, 0)
+                if options.synthetic
+                else _shape(str(options.model), options.layer, options.revision)
+            )
+            inputs = d * options.transcode
+            recipe = make_recipe(options, d + inputs, run.store.tokens if run.store else None, inputs)
         except InputError as error:
             jobs[run.name] = str(error), 0, 0, 0
             continue
         tokens, weights = recipe.steps * recipe.batch_size, 8 * d * recipe.width
         per_token, todo = 2 * before_tap * MODEL_OVERHEAD / flops, not _finished(run)
-        if todo:
+        if todo and parameters:
             jobs[f"read scoring text: {place}"] = (
                 "to do",
                 scored_tokens * per_token,
@@ -73,7 +81,7 @@ def forecast(plan: Plan) -> Forecast:
                 4 * parameters,
                 2 * d * run.store.tokens,
             )
-        elif todo and not run.store:
+        elif todo and parameters and not run.store:
             jobs[f"run the model: {place}, {tokens:,} tokens"] = (
                 "to do",
                 tokens * per_token,
@@ -89,11 +97,14 @@ def forecast(plan: Plan) -> Forecast:
             * (scored_tokens * d * recipe.width + plan.scoring.ce_tokens * (parameters - before_tap))
             / exact_flops
         )
+        closing = (
+            (options.closing_tokens or 0) * (6 * parameters - 4 * before_tap) * MODEL_OVERHEAD / exact_flops
+        )
         state = "to do" if todo else "trained"
         jobs[run.name] = (
             state,
-            todo * (recipe.steps * step + scoring),
-            memory_needed(d, recipe.width),
+            todo * (recipe.steps * step + scoring + closing),
+            memory_needed(recipe),
             todo * saes * weights,
         )
     rows = [
@@ -111,7 +122,7 @@ def _task_tokens(plan: Plan) -> float:
     )
     hub = (
         SAEBENCH_TASK_TOKENS * scoring.texts_per_class / 2500
-        if "saebench" in scoring.tasks and scoring.metrics != ("core",)
+        if "saebench" in scoring.tasks and set(scoring.metrics) & set(PROBE_METRICS)
         else 0
     )
     return hub + scoring.context * sum(len(task.texts) for task in local)

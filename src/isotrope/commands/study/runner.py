@@ -1,5 +1,6 @@
 """Collects, trains and scores what a plan still lacks. A failure stops only the runs that it touches."""
 
+import math
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
@@ -11,7 +12,7 @@ import numpy as np
 from isotrope.activations.from_model import open_model_and_text
 from isotrope.commands.collect import collect
 from isotrope.commands.evaluate import Evaluator, load_tasks, task_files
-from isotrope.commands.train import train_many
+from isotrope.commands.train import train_configs
 from isotrope.config import EvalConfig, Runtime
 from isotrope.errors import InputError
 from isotrope.evaluation.tasks import Task
@@ -31,6 +32,7 @@ class Runner:
         self.scoring = EvalConfig.of(plan.scoring, {"cache": plan.scoring.cache or out / "cache"})
         self.failures: dict[str, str] = {}
         self.world = world()
+        self._trials: dict[str, dict[float, float | None]] = {}
         own_text = "data" in plan.scoring.model_fields_set
         settings = plan.scoring.as_json(
             exclude={"cache", "data", "tasks", *Runtime.model_fields}, chosen=True
@@ -44,13 +46,17 @@ class Runner:
         for run in self.plan.runs:
             layers.setdefault(run.text.model_dump_json(), []).append(run)
         # A bad task file should show now, not after the training.
-        unscored = any(not self._scores_path(run, None).exists() for run in self.plan.runs)
+        unscored = any(
+            not self._scores_path(run, None).exists() for run in self.plan.runs if not run.options.synthetic
+        )
         tasks = load_tasks(self.scoring) if unscored else []
         for runs in layers.values():
             runs = list({run.name: run for run in runs}.values())
             if (store := runs[0].store) and not self._attempt(runs, lambda: collect(store)):
                 continue
-            self._isolating(runs, _train)
+            self._tune([run for run in runs if run.trial])
+            runs = list(filter(self._is_chosen, runs))
+            self._isolating([run for run in runs if run.name not in self.failures], _train)
             pending = [run for run in runs if run.name not in self.failures and self._unscored(run)]
             # Each process scores a share of the SAEs on its own.
             if own := self.world.gather(pending)[0][self.world.rank :: self.world.size]:
@@ -58,6 +64,17 @@ class Runner:
                     self._attempt(own, partial(self._score, own, tasks))
             for failures in self.world.gather(self.failures):
                 self.failures |= failures
+
+    def _tune(self, trials: Sequence[PlannedRun]) -> None:
+        self._isolating(trials, _train)
+        for run in trials:
+            scores = {} if run.name in self.failures else read_json(run.options.out / RECORD)["scores"]
+            self._trials.setdefault(run.tuned, {})[run.options.lr or 0] = scores.get("explained_variance")
+
+    def _is_chosen(self, run: PlannedRun) -> bool:
+        if not (tried := self._trials.get(run.tuned)):
+            return True
+        return run.options.lr == max(tried, key=lambda rate: tried[rate] or -math.inf)
 
     def _attempt(self, runs: Iterable[PlannedRun], action: Callable[[], object]) -> bool:
         try:
@@ -116,16 +133,17 @@ class Runner:
 
     def _held_out(self, run: PlannedRun) -> np.ndarray | None:
         """Unless the study names other text, core figures come from what training set aside."""
-        if "data" in self.plan.scoring.model_fields_set:
+        if "data" in self.plan.scoring.model_fields_set or run.options.synthetic:
             return None
         _, text = open_model_and_text(run.text)
         return text.held_out(self.scoring.context)[: -(-self.scoring.tokens // self.scoring.context)]
 
     def results(self) -> list[RunResult]:
-        return [self._result(run) for run in self.plan.runs]
+        return [self._result(run) for run in self.plan.runs if self._is_chosen(run)]
 
     def _result(self, run: PlannedRun) -> RunResult:
         result = RunResult(run, failure=self.failures.get(run.name))
+        result.trials = self._trials.get(run.tuned, {}) if run.trial else {}
         if result.failure or not self._scores_path(run, None).exists():
             return result
         record = read_json(run.options.out / RECORD)
@@ -148,4 +166,5 @@ def _survivable() -> type[Exception]:
 
 
 def _train(runs: Sequence[PlannedRun]) -> None:
-    train_many([run.config for run in runs])
+    # Most trials are thrown away, so they are spared the model.
+    train_configs([run.config for run in runs], with_model=not any(run.tuned for run in runs))

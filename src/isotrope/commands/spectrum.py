@@ -1,0 +1,94 @@
+"""`isotrope spectrum`: each layer's conditioning, and how many tokens a whitener needs."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isotrope.activations.from_model import ModelSource, sources_side_by_side, text_identity
+from isotrope.activations.models import ModelFiles
+from isotrope.activations.sites import find_site
+from isotrope.activations.source import Source
+from isotrope.commands.supply import Supply
+from isotrope.config import Runtime, SourceOptions, SpectrumConfig, TrainConfig
+from isotrope.devices import use_device
+from isotrope.progress import Progress
+from isotrope.report.spectra import Spectra, draw
+from isotrope.resources import check_memory
+from isotrope.storage import JobFolder
+from isotrope.training.recipe import check_whitener_sample
+from isotrope.whitening import Moments
+from isotrope.whitening.spectrum import NestedSamples, Spectrum
+
+
+def spectrum(config: SpectrumConfig | None = None, /, **options: Any) -> Spectra:
+    """A `Spectrum` for each layer or store, by name. The options are those of `SpectrumConfig`."""
+    config = SpectrumConfig.of(config, options)
+    shared = config.model_dump(include=set(SourceOptions.model_fields), exclude_unset=True)
+    supplies = {
+        name: Supply(TrainConfig.of(shared, {"activations": name, "out": ""})) for name in config.activations
+    }
+    identity = {"activations": {"content": [each.identity for each in supplies.values()]}}
+    settings = config.as_json(exclude={"out", *Runtime.model_fields})
+    folder = JobFolder(
+        config.out, "spectrum.json", settings | (identity if supplies else text_identity(config))
+    )
+    if not folder.finished:
+        sources = {name: each.open() for name, each in supplies.items()} or _layers(config, shared)
+        with folder.claimed():
+            spectra = dict(zip(sources, _measure(list(sources.values()), config), strict=True))
+            folder.update(spectra={name: asdict(each) for name, each in spectra.items()})
+            draw(config.out / "spectrum.png", spectra)
+            folder.update(finished=True)
+    return Spectra({name: Spectrum(**each) for name, each in folder.record["spectra"].items()})
+
+
+def _layers(config: SpectrumConfig, shared: dict[str, Any]) -> dict[str, Source]:
+    layers: Any = config.layer if isinstance(config.layer, tuple) else [config.layer]
+    if config.layer in (None, ()):
+        model = ModelFiles(config.model or "", config.revision).skeleton
+        layers = range(len(model.get_submodule(find_site(model, 0).blocks)))
+    named = {f"layer {layer}": SourceOptions.of(shared, {"layer": layer}) for layer in layers}
+    return dict(zip(named, sources_side_by_side(list(named.values())), strict=True))
+
+
+def _measure(sources: list[Source], config: SpectrumConfig) -> list[Spectrum]:
+    """The sources advance together, so that layers of one model share its passes."""
+    device = use_device(config.device)
+    samples = [
+        NestedSamples(min(config.tokens, each.size or config.tokens), each.d, config.seed) for each in sources
+    ]
+    needed = (
+        8 * source.d**2 * (sample.halvings + 2) for source, sample in zip(sources, samples, strict=True)
+    )
+    check_memory(torch.device("cpu"), sum(needed))
+    streams = (
+        itertools.takewhile(lambda chunk: not chunk.epoch, each.chunks(0, 1, device)) for each in sources
+    )
+    with Progress("read", config.tokens, config.quiet) as progress:
+        for chunks in itertools.zip_longest(*streams):
+            for sample, chunk in zip(samples, chunks, strict=True):
+                if chunk:
+                    sample.add(chunk.rows[: config.tokens - sample.seen])
+            progress.show(max(sample.seen for sample in samples))
+            if all(
+                sample.seen == config.tokens or not chunk
+                for sample, chunk in zip(samples, chunks, strict=True)
+            ):
+                break
+    held_out: dict[int, Moments] = {}
+    for parts in itertools.zip_longest(*map(_held_out, sources)):
+        for i, rows in ((i, rows) for i, rows in enumerate(parts) if rows is not None and len(rows)):
+            held_out[i] = held_out[i] + Moments.of([rows]) if i in held_out else Moments.of([rows])
+    for source, sample in zip(sources, samples, strict=True):
+        check_whitener_sample(sample.seen, source.d)
+    return [Spectrum.of(sample.moments(), held_out[i]) for i, sample in enumerate(samples)]
+
+
+def _held_out(source: Source) -> Iterator[Tensor]:
+    return (
+        source.held_out_chunks() if isinstance(source, ModelSource) else iter(source.held_out().split(16_384))
+    )

@@ -1,0 +1,119 @@
+"""The options of the commands that use or compare SAEs."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self, get_args
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from isotrope.config.base import Config, Count, Folder, Names, Runtime, Seed, as_tuple
+from isotrope.config.sources import ModelOptions
+
+OPEN_WEB_TEXT = "Skylion007/openwebtext"
+Metric = Literal["core", "sparse_probing", "scr", "tpp", "recovery"]
+
+
+class ScoringOptions(Config):
+    metrics: Annotated[tuple[Metric, ...], BeforeValidator(as_tuple)] = get_args(Metric)
+    """What to score. core is explained variance, L0, CE and the like; recovery is for synthetic data."""
+    tasks: Names = ("saebench",)
+    """Task files with text and label columns; 'saebench' is SAEBench's sets and 'sample' the bundled ones."""
+    texts_per_class: Annotated[Count, Field(ge=25)] = 2500
+    """The most texts used from each class of a task, a fifth of them for testing."""
+    probe_seeds: Annotated[Count, Field(le=100)] = 3
+    """Probes trained per task. Figures are their mean."""
+    ce_tokens: Count = 102_400
+    """How many of the core tokens serve the CE loss score and KL divergence."""
+    cache: Folder | None = None
+    """Where activations are cached; $XDG_CACHE_HOME/isotrope or ~/.cache/isotrope if left out."""
+
+
+class EvalConfig(ModelOptions, ScoringOptions):
+    """Score SAEs, ours or a peer's, on SAEBench's metrics. Model and layer come from each SAE."""
+
+    data: Names = (OPEN_WEB_TEXT,)
+    """Text for the core figures: a Hub data set, or local files, folders or globs, or 'sample'."""
+    context: Annotated[Count, Field(gt=1)] = 128
+    """Tokens per context and the most per task text, BOS included."""
+    max_norm_ratio: Annotated[float, Field(gt=1)] | None = None  # type: ignore[assignment]
+    """Leave out tokens over this multiple of the median norm; inf keeps them, as SAEBench does.
+    If left out: the limit that the SAE trained under, or 10."""
+    tokens: Count = 409_600
+    """Tokens for the other core figures."""
+    references: bool = False
+    """Add rows for the raw residual, PCA and a randomly initialised SAE."""
+    transfer: bool = False
+    """Allow a model or layer other than the SAE's own."""
+    json_file: Annotated[Folder | None, Field(alias="json")] = None
+    """Also write every figure and interval to this file."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.changed("ce_tokens") and self.ce_tokens > self.tokens:
+            raise ValueError(f"--ce-tokens is above --tokens, {self.tokens:,}")
+        return self
+
+
+class ExportConfig(Config):
+    """Write an SAE in a peer library's format."""
+
+    format: Literal["saelens", "sparsify", "dictionary_learning"]
+    """The format to write."""
+    out: Folder
+    """The folder to write."""
+
+
+class PushConfig(Config):
+    """Upload an SAE to the Hugging Face Hub, with a model card."""
+
+    repo: Annotated[str, Field(pattern=r"^[\w.-]+(/[\w.=-]+)+/?$")]
+    """owner/repository, and optionally a folder in it."""
+    public: bool = False
+    """Let anyone see it. Without this, only a private repository is written."""
+    overwrite: bool = False
+    """Replace files that are already there."""
+
+
+class BrowseConfig(ModelOptions):
+    """Write pages that show what each latent of an SAE means, or of two side by side."""
+
+    max_norm_ratio: Annotated[float, Field(gt=1)] | None = None  # type: ignore[assignment]
+    """Leave out tokens over this multiple of the median norm. If left out: the SAE's own limit, or 10."""
+    tokens: Count = 1_000_000
+    """Tokens to read."""
+    transfer: bool = False
+    """Allow a model or layer other than the SAE's own."""
+    out: Folder
+    """The folder to write."""
+
+
+class StudyConfig(Runtime):
+    """Train, score and compare a grid of paired runs, and write a report."""
+
+    out: Folder
+    """The folder to write, or to continue in."""
+    dry_run: bool = False
+    """Only list the runs, with their time, memory and disk."""
+
+
+class LandscapeConfig(Config):
+    """Compute and draw the paper's two-dimensional landscapes, and test its claims about them."""
+
+    out: Folder
+    """The folder to write."""
+    angles: Annotated[Count, Field(ge=16, le=4096, multiple_of=2)] = 1024
+    """Grid points for each of the two angles."""
+    points: Annotated[Count, Field(ge=100, le=1_000_000)] = 10_000
+    """Data points, rounded to a square."""
+    dictionaries: Annotated[Count, Field(ge=3, le=10_000)] = 100
+    """Random dictionaries on which the claims are measured."""
+    seed: Seed = 0
+    """Seeds every random choice."""
+    quiet: bool = False
+    """Show no progress."""
+
+
+class DemoConfig(Runtime):
+    """Train a plain and a whitened SAE on Pythia-70m, and compare them."""
+
+    out: Folder = Path("runs/demo")
+    """The folder to write."""

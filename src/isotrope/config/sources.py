@@ -1,0 +1,121 @@
+"""Where activations come from."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from isotrope.config.base import (
+    Config,
+    Count,
+    Folder,
+    Layer,
+    Name,
+    Names,
+    Positive,
+    Runtime,
+    Seed,
+    Share,
+    one_or_many,
+)
+
+PILE = "monology/pile-uncopyrighted"
+
+
+class ModelOptions(Runtime):
+    model: Name | None = None
+    """A Hugging Face causal language model: its id or folder."""
+    layer: Layer | None = None
+    """The block whose output is read, counted from 0, or the name of any module."""
+    revision: str | None = None
+    """A branch, tag or commit of the model."""
+    data: Names = (PILE,)
+    """A Hub data set (id or id:config), or local files, folders or globs; 'sample' is the bundled text."""
+    text_column: str | None = None
+    """The column that holds the text, if it is not called text."""
+    split: str = "train"
+    """The split of a Hub data set."""
+    context: Annotated[Count, Field(gt=1)] | None = None
+    """Tokens per context, BOS included: 128, or 1,024 in the paper's recipe."""
+    precision: Literal["auto", "float32"] = "auto"
+    """auto runs products in 16 bits where that is faster and accurate enough; float32 is exact."""
+    max_norm_ratio: Annotated[float, Field(gt=1)] = 10.0
+    """Leave out tokens whose norm is over this multiple of the median; inf keeps them."""
+    seed: Seed = 0
+    """Seeds every random choice."""
+
+
+class SourceOptions(ModelOptions):
+    held_out_tokens: Count = 65_536
+    """Tokens set aside for the final scores; at most about a tenth of the data."""
+    transcode: bool = False
+    """Read a module's input with its output, for a transcoder. A layer's number then means its MLP."""
+
+
+class SyntheticOptions(Config):
+    """Activations made from known features."""
+
+    dimensions: Annotated[Count, Field(ge=2, le=8192)] = 256
+    """Synthetic: the size of an activation."""
+    features: Annotated[Count, Field(ge=2, le=16_384)] = 2048
+    """Synthetic: the number of true features."""
+    active: Annotated[Positive, Field(le=1024)] = 16.0
+    """Synthetic: the mean number of features drawn for a token."""
+    zipf: Annotated[float, Field(ge=0, le=4)] = 0.7
+    """Synthetic: the feature of rank r is drawn in proportion to r to the minus this."""
+    correlation: Share = 0.3
+    """Synthetic: the share of a token's draws that come from its one topic."""
+    hierarchy: Annotated[float, Field(ge=0, lt=1)] = 0.25
+    """Synthetic: the share of features that have a parent, which fires whenever they do."""
+    noise: Annotated[float, Field(ge=0, lt=1)] = 0.05
+    """Synthetic: the share of the variance that is isotropic noise."""
+    anisotropy: Annotated[float, Field(ge=0, le=4)] = 1.0
+    """Synthetic: the features' variance along axis i falls as i to the minus this."""
+
+
+Layers = Annotated[Layer | tuple[Layer, ...] | None, BeforeValidator(one_or_many)]
+
+
+class CollectConfig(SourceOptions):
+    """Run a model over text and store one layer's activations."""
+
+    layer: Layers = None  # type: ignore[assignment]
+    """The block whose output is read, counted from 0, or the name of any module; or several, in one pass."""
+    tokens: Count
+    """How many activations to store."""
+    out: Folder
+    """The folder to write. Several layers each get a folder in it, such as layer-8."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.model is None or self.layer in (None, ()):
+            raise ValueError("give --model and --layer")
+        return self
+
+    def per_layer(self) -> list[Self]:
+        if not isinstance(layers := self.layer, tuple):
+            return [self]
+        return [
+            self.of(self, {"layer": each, "out": self.out / f"layer-{each}"})
+            for each in dict.fromkeys(layers)
+        ]
+
+
+class SpectrumConfig(SourceOptions):
+    """Measure how ill-conditioned each layer's activations are, and how many tokens a whitener needs."""
+
+    layer: Layers = None  # type: ignore[assignment]
+    """Blocks, counted from 0, or names of modules; every block if left out."""
+    activations: Names = ()
+    """Instead of a model: folders from collect, or [n, d] .npy or .safetensors files, each on its own."""
+    tokens: Count = 262_144
+    """The most tokens that a whitener is fitted on."""
+    out: Folder
+    """The folder to write."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if bool(self.model) == bool(self.activations):
+            raise ValueError("give either --model or --activations")
+        if self.transcode:
+            raise ValueError("--transcode has no effect on a spectrum; leave it out")
+        return self

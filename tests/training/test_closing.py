@@ -1,0 +1,78 @@
+import os
+import shutil
+import signal
+
+import pytest
+import torch
+import transformers
+from helpers import SMALL, make_trainer, stop_at, weights
+from reference import Reference
+
+import isotrope
+from isotrope import InputError
+from isotrope.activations.from_model import ModelSource
+from isotrope.config import SourceOptions
+from isotrope.training.closing import Closing
+
+
+@pytest.mark.parametrize(("loss", "transcode"), [("kl", False), ("ce", False), ("kl", True)])
+def test_gradient_matches_autograd_through_the_stock_model(source, loss, transcode):
+    opened = ModelSource(SourceOptions(**source, precision="float32", transcode=transcode))
+    trainer = make_trainer(opened.held_out(), inputs=32 * transcode, k=4, closing_tokens=64)
+    trainer.steps_done = trainer.recipe.steps
+    z, downstream = next(Closing(opened.tap, opened.contexts, opened.exclusion).steps(trainer, loss))
+    tokens, _, kept = downstream.args[2:5]
+    model, rows = (
+        transformers.AutoModelForCausalLM.from_pretrained(source["model"]),
+        opened.tap.read(tokens)[kept],
+    )
+
+    def through_the_model(output):
+        module, clean = (
+            model.get_submodule(opened.tap.site.module),
+            model(tokens).logits.log_softmax(-1).detach(),
+        )
+        with module.register_forward_hook(lambda _m, _a, x: x.index_put((kept,), output.float())):
+            logs = model(tokens).logits.log_softmax(-1)
+        kl = (clean.exp() * (clean - logs)).sum(-1)[kept].sum()
+        ce = torch.nn.functional.nll_loss(
+            logs[:, :-1][kept[:, :-1]], tokens[:, 1:][kept[:, :-1]], reduction="sum"
+        )
+        return (kl if loss == "kl" else ce) * (reference.squared(rows[:, -32:] - output) / kl).detach()
+
+    reference = Reference(trainer, through_the_model)
+    expected = reference.backward(rows, 0)[0]
+    trainer.prepare()
+    trainer.backward(z, downstream)
+    found = trainer.kernels.settle(trainer.gradients.encoder, trainer.weights.encoder)
+    assert (found - expected).norm() < 2e-3 * expected.norm()
+
+
+def test_it_lowers_the_divergence_and_resumes_exactly(tmp_path, source, monkeypatch):
+    text = shutil.copy(source["data"], tmp_path / "text.jsonl")
+    store = isotrope.collect(**source | {"data": text}, tokens="20k", out=tmp_path / "store")
+    options = SMALL | {"activations": store, "k": 3, "lr": 0.01}
+    variants = [
+        {"tokens": 2 * 12_800, "out": tmp_path / "longer"},
+        {"closing_tokens": 12_800, "out": tmp_path / "closed"},
+    ]
+    longer, closed = isotrope.train_many(variants, **options)
+    assert closed.tokens["trained_on"] == longer.tokens["trained_on"]
+    plain = isotrope.train(**options, out=tmp_path / "plain")
+    before, after = isotrope.evaluate(
+        [plain, closed], data=text, context=32, tokens="8k", metrics="core", quiet=True
+    )
+    assert after["kl_div_with_sae"] < 0.97 * before["kl_div_with_sae"]
+
+    stop_at(monkeypatch, 180, lambda _: os.kill(os.getpid(), signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        isotrope.train(**options, closing_tokens=12_800, out=tmp_path / "cut")
+    assert weights(isotrope.train(**options, closing_tokens=12_800, out=tmp_path / "cut")) == weights(closed)
+
+    os.rename(text, tmp_path / "moved.jsonl")
+    with pytest.raises(InputError, match="give --data"):
+        isotrope.train(**options, closing_tokens=128, out=tmp_path / "moved")
+    moved = isotrope.train(
+        **options, closing_tokens=128, data=tmp_path / "moved.jsonl", out=tmp_path / "moved"
+    )
+    assert moved.tokens["trained_on"] == 12_928
