@@ -4,7 +4,7 @@ from helpers import ON_GPUS, TRITON, make_kernels, triton_marks
 from hypothesis import given
 from hypothesis import strategies as st
 
-from isotrope.kernels import SparseCode
+from isotrope.kernels import SparseCode, screening
 from isotrope.kernels.product import linear, packed
 
 
@@ -81,10 +81,31 @@ def test_int8_shortlist_finds_the_exact_winners():
 
 
 @pytest.mark.parametrize("offset", [0, 300])
-def test_float32_winners_are_exact_even_where_bfloat16_is_poor(offset):
+def test_float32_winners_are_exact_even_where_int8_is_poor(offset):
     x, encoder = torch.randn(300, 256) + offset, torch.randn(3000, 256)
     bias = -offset * encoder.sum(1)
     found, expected = make_kernels("numba").top_k(x, encoder, bias, 16), (x @ encoder.T + bias).topk(16)
     torch.testing.assert_close(
         found.values.view(-1, 16).sort(descending=True).values, expected.values, atol=0.02, rtol=0
     )
+    pre = x @ encoder.T + (bias := bias - 36)
+    clear = pre.abs() > 0.02
+    found = make_kernels("numba").positive(x, encoder, bias)
+    assert (found.values > 0).all()
+    torch.testing.assert_close(found.to_dense()[clear], pre.relu()[clear], atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("vnni", [False, True])
+def test_int8_estimates_bound_the_truth_closely(monkeypatch, vnni):
+    for name, value in (
+        ("HAS_VNNI", vnni),
+        ("TOKEN_OFFSET", 0 if vnni else 128),
+        ("LARGEST_WEIGHT", 63 + 64 * vnni),
+    ):
+        monkeypatch.setattr(screening, name, value)
+    x, encoder, bias = torch.randn(100, 300) * torch.rand(100, 1), torch.randn(500, 300), torch.randn(500)
+    x[0], encoder[0] = 0, 0
+    gaps = torch.cat(list(screening.estimates(make_kernels("numba"), x, encoder, bias, 5))) - (
+        x @ encoder.T + bias
+    )
+    assert -1e-6 < gaps.min() < gaps.max() < 0.2 * 300**0.5

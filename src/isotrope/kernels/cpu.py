@@ -1,21 +1,21 @@
 """The CPU back end: oneDNN for the encoder's product, Numba for all that is sparse."""
 
-from collections.abc import Iterator
-
 import numba
 import numpy as np
 import torch
 from torch import Tensor
 
-from isotrope.devices import fast_dtype
+from isotrope.devices import uses_onednn
 from isotrope.kernels import numba_rows, numba_select
 from isotrope.kernels.code import SparseCode
 from isotrope.kernels.gradient import RowGradient
 from isotrope.kernels.portable import PortableKernels, Usage, float_keys
+from isotrope.kernels.screening import estimates
 
 # Below these, rescoring a shortlist costs more than the cheaper product saves.
-LATENTS_PER_LISTED, SHORTEST_SIDE = 64, 256
-SAFETY = 2
+LATENTS_PER_LISTED, SHORTEST_SIDE = {torch.float32: 20, torch.bfloat16: 64}, 256
+# In float32, estimates are raised by this many deviations of their error, so that they bound the truth.
+DEVIATIONS = 4.5
 
 
 def _arrays(*tensors: Tensor) -> list[np.ndarray]:
@@ -49,47 +49,38 @@ class CpuKernels(PortableKernels):
         start = -storage.ctypes.data % 64 // 4
         return torch.from_numpy(storage[start : start + size].reshape(shape))
 
+    def _screens(self, x: Tensor) -> bool:
+        return uses_onednn(self.device) and min(x.shape) >= SHORTEST_SIDE
+
     def top_k(self, x: Tensor, encoder: Tensor, bias: Tensor, k: int) -> SparseCode:
-        """A product in half as many bits is twice as fast, and good enough to draw up a shortlist."""
-        listed, exact = k + k // 8 + 8, self.dtype == torch.float32
-        small = len(encoder) < LATENTS_PER_LISTED * listed or min(x.shape) < SHORTEST_SIDE
-        if small or (exact and fast_dtype(self.device) == torch.float32):
+        """An int8 product draws up a shortlist, which is then scored in `dtype`."""
+        exact = self.dtype == torch.float32
+        listed = k + k // (4 if exact else 8) + 8
+        if len(encoder) < LATENTS_PER_LISTED[self.dtype] * listed or not self._screens(x):
             return super().top_k(x, encoder, bias, k)
-        rough = self._in_bfloat16 if exact else self._in_int8
-        parts = (self._top_k(pre, listed) for pre in rough(x, encoder, bias))
-        estimates, shortlist = (torch.cat(each) for each in zip(*parts, strict=True))
-        listing = SparseCode.from_rows(shortlist, estimates, len(encoder))
-        scores = self._sampled_product(listing, x, encoder, bias).view(-1, listed)
-        values, places = self._top_k(scores, k)
+        parts = (self._top_k(pre, listed) for pre in estimates(self, x, encoder, bias, DEVIATIONS * exact))
+        bounds, shortlist = (torch.cat(each) for each in zip(*parts, strict=True))
+        listing = SparseCode.from_rows(shortlist, bounds, len(encoder))
+        values, places = self._top_k(self._sampled_product(listing, x, encoder, bias).view(-1, listed), k)
         latents = shortlist.gather(1, places.long())
-        if exact:
-            # Where rounding of the size seen on the list could have kept a winner off it, do the token again.
-            reach = estimates.amin(1) + SAFETY * (scores - estimates).abs().amax(1)
-            if (unsure := reach >= values.amin(1)).any():
-                again = super().top_k(x[unsure], encoder, bias, k)
-                values[unsure], latents[unsure] = again.values.view(-1, k), again.latents.view(-1, k)
+        # Where a winner could lie beyond the list's end, do the token again.
+        if exact and (unsure := bounds.amin(1) > values.amin(1)).any():
+            again = super().top_k(x[unsure], encoder, bias, k)
+            values[unsure], latents[unsure] = again.values.view(-1, k), again.latents.view(-1, k)
         return SparseCode.from_rows(latents, values, len(encoder))
 
-    def _in_bfloat16(self, x: Tensor, encoder: Tensor, bias: Tensor) -> Iterator[Tensor]:
-        return CpuKernels(self.device, torch.bfloat16).pre_activations(x, encoder, bias)
-
-    def _in_int8(self, x: Tensor, encoder: Tensor, bias: Tensor) -> Iterator[Tensor]:
-        (tokens, token_scales), (weights, scales) = (
-            self._quantised("tokens", x),
-            self._quantised("weights", encoder),
-        )
-        rows = 2 * self.chunk_rows(len(encoder))
-        for chunk, chunk_scales in zip(tokens.split(rows), token_scales.split(rows), strict=True):
-            sums = torch._int_mm(
-                chunk, weights.T, out=self.scratch("sums", len(chunk), len(encoder), torch.int32)
-            )
-            numba_rows.dequantise(*_arrays(sums, chunk_scales, scales, bias))
-            yield sums.view(torch.float32)
-
-    def _quantised(self, name: str, rows: Tensor) -> tuple[Tensor, Tensor]:
-        integers, scales = self.scratch(name, len(rows), rows.shape[1], torch.int8), torch.empty(len(rows))
-        numba_rows.quantise(*_arrays(rows, integers, scales))
-        return integers, scales
+    def positive(self, x: Tensor, encoder: Tensor, bias: Tensor, trimmed: bool = True) -> SparseCode:
+        if self.dtype != torch.float32 or not self._screens(x):
+            return super().positive(x, encoder, bias)
+        parts = []
+        for pre in estimates(self, x, encoder, bias, DEVIATIONS):
+            parts.append(self._positive(pre))
+            if len(parts[-1][1]) * LATENTS_PER_LISTED[self.dtype] > pre.numel():
+                return super().positive(x, encoder, bias)
+        counts, latents, bounds = (torch.cat(each) for each in zip(*parts, strict=True))
+        listing = SparseCode.from_counts(counts, latents, bounds, len(encoder))
+        values = self._sampled_product(listing, x, encoder, bias)
+        return listing.with_values(values).where(values > 0)
 
     def _top_k(self, pre: Tensor, k: int) -> tuple[Tensor, Tensor]:
         values, latents = pre.new_zeros(len(pre), k), torch.zeros(len(pre), k, dtype=torch.int32)

@@ -13,7 +13,7 @@ _serial = njit(cache=True, fastmath=_FAST, error_model="numpy", forceinline=True
 _parallel = njit(cache=True, fastmath=_FAST, error_model="numpy", parallel=True)
 ZERO, ONE = np.float32(0), np.float32(1)
 # Moments of idle latents decay into subnormal numbers, which are very slow on some processors.
-TINY = np.float32(1e-30)
+TINY, HUGE = np.float32(1e-30), np.float32(1e38)
 
 
 @intrinsic
@@ -80,29 +80,39 @@ def reconstruct(
 
 
 @_parallel
-def quantise(rows: np.ndarray, integers: np.ndarray, scales: np.ndarray) -> None:
-    """rows ≈ scales·integers, with a scale for each row."""
+def quantise(
+    rows: np.ndarray, limit: int, offset: int, integers: np.ndarray, scales: np.ndarray, squares: np.ndarray
+) -> None:
+    """rows ≈ scales·(integers − offset), with a scale for each row that keeps these within ±limit."""
     for j in prange(len(rows)):
         row, out, bits = rows[j], integers[j], rows[j].view(np.int32)
         # As integers, because LLVM does not vectorise a float maximum that has to respect NaN.
         largest = np.int32(1 << 23)
         for i in range(len(row)):
             largest = max(largest, np.int32(bits[i] & 0x7FFFFFFF))
-        scales[j] = np.int32(largest).view(np.float32) / np.float32(127)
-        factor = ONE / scales[j]
+        scales[j] = np.int32(largest).view(np.float32) / np.float32(limit)
+        factor, shift, total = min(ONE / scales[j], HUGE), np.float32(offset), ZERO
         for i in range(len(row)):
-            out[i] = np.int32(np.rint(row[i] * factor))
+            rounded = np.rint(row[i] * factor)
+            out[i] = np.int32(rounded + shift)
+            total += rounded * rounded
+        squares[j] = total
 
 
 @_parallel
 def dequantise(
-    sums: np.ndarray, token_scales: np.ndarray, latent_scales: np.ndarray, bias: np.ndarray
+    sums: np.ndarray,
+    margins: np.ndarray,
+    token_scales: np.ndarray,
+    latent_scales: np.ndarray,
+    bias: np.ndarray,
 ) -> None:
-    """Turns int32 products into the bits of float32 pre-activations, in place."""
+    """Turns sums of integers, held as int32 or float32, into float32 pre-activations, in place."""
     for token in prange(len(sums)):
-        row, scale = sums[token], token_scales[token]
+        row, margin, scale = sums[token], margins[token], token_scales[token]
         for i in range(len(row)):
-            row[i] = np.float32(np.float32(row[i]) * scale * latent_scales[i] + bias[i]).view(np.int32)
+            pre = np.float32((np.float32(row[i]) + margin) * scale * latent_scales[i] + bias[i])
+            row[i] = pre.view(sums.dtype.type)
 
 
 @_parallel
