@@ -1,45 +1,64 @@
-"""Each peer's own training step."""
+"""Each peer's own training step. A maker returns the step and the SAE."""
 
+from functools import partial
+
+import sae_lens
 import torch
 import without_nnsight  # noqa: F401
 from dictionary_learning.trainers.standard import StandardTrainerAprilUpdate
 from dictionary_learning.trainers.top_k import TopKTrainer
 from harness import median_seconds, serve
-from sae_lens import StandardTrainingSAE, StandardTrainingSAEConfig, TopKTrainingSAE, TopKTrainingSAEConfig
 from sae_lens.config import SAETrainerConfig
 from sae_lens.training.sae_trainer import SAETrainer
 from sparsify import SparseCoder, SparseCoderConfig
 from sparsify.sign_sgd import SignSGD
 
 
-def sparsify(d, width, k, device, wrapped, optimiser):
+def sparsify(d, width, k, device, wrapped, optimiser, dead=0):
     """Its trainer is one loop around a language model, so this repeats the calls that it makes per step."""
     sae = SparseCoder(d, SparseCoderConfig(num_latents=width, k=k), device)
-    optimiser = optimiser(sae.parameters(), lr=2e-4)
+    optimiser, mask = optimiser(sae.parameters()), torch.arange(width, device=device) < dead
     if wrapped:
         encode = torch.autocast(device, torch.bfloat16)(sae.encode)
         sae.encode = lambda x: (out := encode(x))._replace(top_acts=out.top_acts.float())
 
     def step(x):
         sae.set_decoder_norm_to_unit_norm()
-        sae(x).fvu.backward()
+        out = sae(x, dead_mask=mask if dead else None)
+        (out.fvu + out.auxk_loss / 32).backward()
         sae.remove_gradient_parallel_to_decoder_directions()
         optimiser.step()
         optimiser.zero_grad()
 
-    return step
+    return step, sae
 
 
-def saelens(d, width, k, device, reduced, sparse=False):
-    shape = {"d_in": d, "d_sae": width, "device": device}
-    if k:
-        sae = TopKTrainingSAE(TopKTrainingSAEConfig(k=k, use_sparse_activations=sparse, **shape))
-    else:
-        sae = StandardTrainingSAE(StandardTrainingSAEConfig(**shape))
-    trainer = SAETrainer(
-        SAETrainerConfig(10**8, 2048, lr_end=3e-5, device=device, autocast=reduced), sae, iter([])
+def saelens(arch, d, width, k, device, reduced, lr=3e-4, dead=0, **more):
+    name, options = {
+        "topk": ("TopK", {"k": k}),
+        "relu": ("Standard", {}),
+        "batchtopk": ("BatchTopK", {"k": k}),
+        "matryoshka": (
+            "MatryoshkaBatchTopK",
+            {"k": k, "matryoshka_widths": [width // 16, width // 4, width]},
+        ),
+        "jumprelu": ("JumpReLU", {}),
+        "gated": ("Gated", {}),
+    }[arch]
+    config = getattr(sae_lens, f"{name}TrainingSAEConfig")(
+        d_in=d, d_sae=width, device=device, **options | more
     )
-    return lambda x: trainer._train_step(sae, x)
+    sae = getattr(sae_lens, f"{name}TrainingSAE")(config)
+    trainer = SAETrainer(
+        SAETrainerConfig(10**8, 2048, lr, lr / 10, device=device, autocast=reduced), sae, iter([])
+    )
+
+    def step(x):
+        trainer.n_forward_passes_since_fired[:dead] = 10**6
+        trainer.step(x)
+        trainer.n_training_steps += 1
+
+    return step, sae
 
 
 def dictionary_learning(d, width, k, device, reduced):
@@ -52,27 +71,36 @@ def dictionary_learning(d, width, k, device, reduced):
         "device": device,
     }
     trainer = TopKTrainer(k=k, **options) if k else StandardTrainerAprilUpdate(**options)
-    return torch.autocast(device, torch.bfloat16, enabled=reduced)(lambda x: trainer.update(1, x))
+    return torch.autocast(device, torch.bfloat16, enabled=reduced)(lambda x: trainer.update(1, x)), trainer.ae
 
 
-def answer(batches, width, k, device, reduced, only=""):
-    d, kind = batches[0].shape[1], "bfloat16" if reduced else "float32"
+def answer(batches, width, k, device, reduced, archs=("topk",), only="", dead=0):
+    """Seconds by (architecture, peer). `only` is part of a peer's name."""
+    shape, kind = (batches[0].shape[1], width, k, device), "bfloat16" if reduced else "float32"
+    optimisers = {"Adam": torch.optim.Adam, "sign descent": lambda parameters: SignSGD(parameters, lr=2e-4)}
     steps = {
-        ("topk", "sparsify, Adam"): lambda: sparsify(d, width, k, device, False, torch.optim.Adam),
-        ("topk", "sparsify, sign descent"): lambda: sparsify(d, width, k, device, False, SignSGD),
-        ("topk", f"SAELens, {kind}"): lambda: saelens(d, width, k, device, reduced),
-        ("topk", f"SAELens, sparse, {kind}"): lambda: saelens(d, width, k, device, reduced, sparse=True),
-        ("topk", f"dictionary_learning, {kind}"): lambda: dictionary_learning(d, width, k, device, reduced),
-        ("relu", f"SAELens, {kind}"): lambda: saelens(d, width, None, device, reduced),
-        ("relu", f"dictionary_learning, {kind}"): lambda: dictionary_learning(
-            d, width, None, device, reduced
-        ),
+        ("wrapped" if wrapped else "topk", f"sparsify, {name}"): partial(
+            sparsify, *shape, wrapped, each, dead
+        )
+        for name, each in optimisers.items()
+        for wrapped in {False, reduced}
     }
-    if reduced:
-        steps["wrapped", "sparsify, Adam"] = lambda: sparsify(d, width, k, device, True, torch.optim.Adam)
-        steps["wrapped", "sparsify, sign descent"] = lambda: sparsify(d, width, k, device, True, SignSGD)
+    steps |= {
+        (arch, f"SAELens, {kind}"): partial(saelens, arch, *shape, reduced, dead=dead) for arch in archs
+    }
+    steps["topk", f"SAELens, sparse, {kind}"] = partial(
+        saelens, "topk", *shape, reduced, dead=dead, use_sparse_activations=True
+    )
+    for arch, own_k in () if dead else (("topk", k), ("relu", None)):
+        steps[arch, f"dictionary_learning, {kind}"] = partial(
+            dictionary_learning, *shape[:2], own_k, device, reduced
+        )
     batches = [x.to(device) for x in batches]
-    return {name: median_seconds(make(), batches) for name, make in steps.items() if only in name[1]}
+    return {
+        (arch, peer): median_seconds(make()[0], batches, warm_up=min(2, len(batches) // 3))
+        for (arch, peer), make in steps.items()
+        if only in peer and arch.replace("wrapped", "topk") in archs
+    }
 
 
 if __name__ == "__main__":
