@@ -5,12 +5,16 @@ import os
 import subprocess
 import sys
 import tempfile
+from dataclasses import astuple
 
 import torch
 import transformers
 from harness import ALLOCATOR, median_seconds, timed
+from ours import product_rate
 
 import isotrope
+from isotrope.activations.mixed_precision import PRECISIONS
+from isotrope.activations.models import ModelFiles
 from isotrope.activations.sites import find_site
 from isotrope.commands import collect
 
@@ -19,6 +23,7 @@ parser.add_argument("--model", default="EleutherAI/pythia-160m-deduped")
 parser.add_argument("--layer", type=int, default=8)
 parser.add_argument("--data", default="sample")
 parser.add_argument("--tokens", type=int, default=80_000)
+parser.add_argument("--context", type=int, default=128)
 parser.add_argument("--stock", action="store_true", help="Print the stock rate alone.")
 args = parser.parse_args()
 
@@ -27,9 +32,19 @@ args = parser.parse_args()
 def stock_rate():
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     del model.get_submodule(find_site(model, args.layer).blocks)[args.layer + 1 :]
-    batches = {rows: torch.randint(1000, (3, rows, 128)) for rows in (8, 16)}
-    return max(
-        128 * rows / median_seconds(model.base_model, each, warm_up=1) for rows, each in batches.items()
+    batches = {size: torch.randint(1000, (3, size // args.context, args.context)) for size in (1024, 2048)}
+    return max(size / median_seconds(model.base_model, each, warm_up=1) for size, each in batches.items())
+
+
+def floor_rate(store):
+    """Kept tokens a second, if nothing but the layers' products and causal attention's took time."""
+    model, cpu = ModelFiles(args.model).skeleton, torch.device("cpu")
+    blocks = model.get_submodule(find_site(model, args.layer).blocks)[: args.layer + 1]
+    weights = sum(each.numel() for each in blocks.parameters() if each.ndim == 2)
+    dtype = PRECISIONS[store.provenance.precision].other
+    attention = 2 * args.context * store.d * len(blocks) / product_rate(cpu, torch.float32)
+    return (
+        store.counts.kept / sum(astuple(store.counts)) / (2 * weights / product_rate(cpu, dtype) + attention)
     )
 
 
@@ -41,8 +56,13 @@ else:
     collect._write_shards = lambda *arguments: spent.append(timed(lambda: write_shards(*arguments))[0])
     with tempfile.TemporaryDirectory() as out:
         options = {"model": args.model, "layer": args.layer, "data": args.data, "tokens": args.tokens}
-        total, store = timed(lambda: isotrope.collect(**options, held_out_tokens=8192, out=out, quiet=True))
+        total, store = timed(
+            lambda: isotrope.collect(
+                **options, context=args.context, held_out_tokens=8192, out=out, quiet=True
+            )
+        )
     rate = store.size / spent[0]
     print(store)
     print(f"{rate:,.0f} kept tokens/s against {stock:,.0f}: {rate / stock:.1f}x.")
+    print(f"That takes {floor_rate(store) / rate:.2f}x as long as its products at the measured rate.")
     print(f"Set-up and the held-out text took {total - spent[0]:.0f} s more.")

@@ -1,5 +1,6 @@
 """Our exports through the peers' loaders, and the peers' files through ours. Exits non-zero on a mismatch."""
 
+import itertools
 import sys
 import tempfile
 from pathlib import Path
@@ -8,6 +9,7 @@ import torch
 from harness import ask_peer, print_table
 
 import isotrope
+from isotrope.config import ARCHITECTURES
 from isotrope.sae import SAE, JumpRelu
 
 torch.manual_seed(0)
@@ -16,17 +18,24 @@ x = data[:200]
 with tempfile.TemporaryDirectory() as scratch:
     root = Path(scratch)
     options = {"activations": data, "width": 128, "tokens": "50k", "batch_size": 256, "quiet": True}
-    ours = {arch: isotrope.train(arch=arch, out=root / arch, **options).sae for arch in ("topk", "relu")}
+    ours = {arch: isotrope.train(arch=arch, out=root / arch, **options).sae for arch in ARCHITECTURES}
     relu = ours["relu"]
     ours["relu, rescaled"] = relu.rescaled(torch.rand(128) + 0.5)
     ours["jumprelu"] = SAE(
         JumpRelu(torch.rand(128)), relu.W_enc, relu.b_enc, relu.W_dec, relu.b_dec, centres_input=False
     )
-    expected = {str(root / arch): ours[arch] for arch in ("topk", "relu")}
+    options["activations"] = torch.cat([data, data.relu() @ torch.randn(32, 32)], 1)
+    for arch, skip in itertools.product(("topk", "relu", "gated"), (False, True)):
+        name = arch + " skip" * skip + " transcoder"
+        ours[name] = isotrope.train(arch=arch, transcode=True, skip=skip, out=root / name, **options).sae
+    expected = {str(root / name): sae for name, sae in ours.items() if (root / name).exists()}
     exports = [("saelens", folder) for folder in expected]
     for name, sae in ours.items():
         for kind in "saelens", "sparsify", "dictionary_learning":
-            if (name, kind) != ("jumprelu", "sparsify"):
+            if not {
+                "sparsify": isinstance(sae.rule, JumpRelu),
+                "dictionary_learning": "transcoder" in name,
+            }.get(kind):
                 folder = str(isotrope.export(sae, format=kind, out=root / f"{name} to {kind}"))
                 exports.append((kind, folder))
                 expected[folder] = sae

@@ -19,7 +19,7 @@ def outputs(kind, folder, x):
             1, out.latent_indices, out.latent_acts
         ), out.sae_out
     sae = SAE.load_from_disk(folder) if kind == "saelens" else load_dictionary(folder, "cpu")[0]
-    return sae.encode(x), sae.decode(sae.encode(x))
+    return sae.encode(x), sae(x) if kind == "saelens" else sae.decode(sae.encode(x))
 
 
 def scrambled(sae):
@@ -34,14 +34,23 @@ def save_own(root, d):
     from dictionary_learning.trainers.matryoshka_batch_top_k import MatryoshkaBatchTopKSAE
     from dictionary_learning.trainers.top_k import AutoEncoderTopK
 
-    for name in "standard", "topk", "jumprelu", "gated":
+    for name in (
+        "standard",
+        "topk",
+        "jumprelu",
+        "gated",
+        "transcoder",
+        "topk_skip_transcoder",
+        "jumprelu_transcoder",
+    ):
         config = {"architecture": name, "d_in": d, "d_sae": 64, "k": 5, "rescale_acts_by_decoder_norm": True}
+        config |= {"d_out": d + 3, "apply_b_dec_to_input": False} if "transcoder" in name else {}
         scrambled(SAE.from_dict(config)).save_model(folder := root / f"SAELens's {name}")
         yield "saelens", folder
-    scrambled(SparseCoder(d, SparseCoderConfig(num_latents=64, k=5))).save_to_disk(
-        folder := root / "sparsify's"
-    )
-    yield "sparsify", folder
+    for name, transcodes in ("SAE", False), ("skip transcoder", True):
+        config = SparseCoderConfig(num_latents=64, k=5, transcode=transcodes, skip_connection=transcodes)
+        scrambled(SparseCoder(d, config)).save_to_disk(folder := root / f"sparsify's {name}")
+        yield "sparsify", folder
     plain = (each(d, 64) for each in (AutoEncoder, GatedAutoEncoder, JumpReluAutoEncoder))
     for sae in (
         *plain,

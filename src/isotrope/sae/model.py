@@ -14,6 +14,7 @@ from isotrope.kernels import SparseCode, kernels_for
 from isotrope.kernels.product import linear
 from isotrope.sae.jumprelu import JumpRelu
 from isotrope.sae.objective import Rule
+from isotrope.sae.topk import TopK
 from isotrope.whitening import Whitener
 
 
@@ -75,6 +76,8 @@ class SAE(nn.Module):
     def encode(self, x: Tensor, sparse: bool = False) -> Tensor | SparseCode:
         """[..., d] activations to [..., width] latents. Only the dense form is differentiable."""
         x = self._checked(x, self.d_in, "activations")
+        if not sparse and self._selects_faster(x):
+            return self.encode(x, sparse=True).to_dense()
         x = x - self.b_dec if self.centres_input else x
         if not sparse:
             return self.rule.activate(linear(x, self.W_enc.T, self.b_enc))
@@ -82,6 +85,12 @@ class SAE(nn.Module):
             kernels = kernels_for(self.device, torch.float32, self.kernels)
             code = self.rule.select(kernels, x.reshape(-1, self.d_in), self.W_enc.T, self.b_enc)
         return replace(code, shape=(*x.shape[:-1], self.width))
+
+    def _selects_faster(self, x: Tensor) -> bool:
+        """On a CPU, sorting each row takes longer than the sparse path, which gives no gradient."""
+        tracked = torch.is_grad_enabled() and any(each.requires_grad for each in (x, *self.parameters()))
+        plain = x.is_cpu and x.dtype == torch.float32 and not tracked
+        return plain and isinstance(self.rule, TopK) and x.numel() >= 256 * self.d_in
 
     def decode(self, latents: Tensor | SparseCode) -> Tensor:
         """[..., width] latents to [..., d] activations."""

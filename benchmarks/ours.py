@@ -1,0 +1,38 @@
+"""Our side of the step benchmarks, and the machine's limits."""
+
+import itertools
+
+import torch
+from harness import median_seconds
+
+from isotrope.config import SaeOptions
+from isotrope.kernels import kernels_for
+from isotrope.kernels.product import linear, packed
+from isotrope.training.recipe import make_recipe
+from isotrope.training.space import Space
+from isotrope.training.trainer import Trainer
+from isotrope.whitening import Moments
+
+
+def start(batches, dtype, moments=None, **options):
+    """A trainer, and its whole step on raw activations."""
+    size, d = batches[0].shape
+    recipe = make_recipe(SaeOptions(batch_size=size, tokens=1000 * size, **options), d)
+    space = Space.fit(recipe, moments or Moments.of(batches), batches[0])
+    trainer = Trainer(recipe, space, kernels_for(batches[0].device, dtype))
+    trainer.initialise(itertools.cycle(batches), seed=0)
+    return trainer, lambda x: trainer.step(trainer.whiten(x))
+
+
+def product_rate(device, dtype):
+    """Operations a second."""
+    x, weight = (torch.randn(rows, 768, device=device, dtype=dtype) for rows in (1024, 3072))
+    ready = packed(weight, dtype)
+    forms = (lambda x: linear(x, ready), lambda x: x @ weight.T)
+    return 2 * 1024 * 768 * 3072 / min(median_seconds(form, [x] * 12) for form in forms)
+
+
+def bandwidth(device):
+    """Bytes read a second."""
+    numbers = torch.ones(2**27, device=device)
+    return numbers.nbytes / median_seconds(torch.sum, [numbers] * 7)
