@@ -62,6 +62,5 @@ for kind, l0, seconds in [*ours, ("wrapped", *ours[0][1:])]:
             ]
         )
 print_table(*rows)
-print(
-    f"The TopK step takes {ours[0][2] / product:.2f} encoder products, and {whitening / ours[0][2]:.1%} is whitening."
-)
+print(f"The TopK step takes {ours[0][2] / product:.2f} encoder products.")
+print(f"Of that, {whitening / ours[0][2]:.1%} is whitening.")

@@ -33,3 +33,9 @@ def is_hub_id(name: str) -> bool:
     """Whether a name that is no local path could be an `owner/name` on the Hub."""
     shaped = re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[\w./-]+)?", name)
     return bool(shaped) and not Path(name).exists()
+
+
+def short_names(names: list[str]) -> list[str]:
+    """Without the folders above them, which whoever is sent the result need not see."""
+    short = [Path(name).name or name for name in names]
+    return short if len(set(short)) == len(short) else [f"{name} ({i})" for i, name in enumerate(short, 1)]

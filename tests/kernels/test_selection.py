@@ -109,3 +109,13 @@ def test_int8_estimates_bound_the_truth_closely(monkeypatch, vnni):
         x @ encoder.T + bias
     )
     assert -1e-6 < gaps.min() < gaps.max() < 0.2 * 300**0.5
+
+
+@pytest.mark.parametrize("side", [0, 1])
+def test_massive_entries_hide_no_latent(side):
+    """The other entries of their rows round to 0, and with them what the latent responds to."""
+    encoder = torch.nn.functional.normalize(torch.randn(1000, 512))
+    x, bias = 12 * encoder[:300] + 0.3 * torch.randn(300, 512), torch.full((1000,), -11.0)
+    (x, encoder)[side][:9, 0], (x, encoder)[1 - side][:, 0] = (500, 30)[side], 0
+    found = make_kernels("numba").positive(x, encoder, bias).to_dense()
+    torch.testing.assert_close(found, (x @ encoder.T + bias).relu(), atol=1e-4, rtol=0)

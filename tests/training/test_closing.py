@@ -3,6 +3,7 @@ import shutil
 import signal
 
 import pytest
+import tiny
 import torch
 import transformers
 from helpers import SMALL, make_trainer, stop_at, weights
@@ -52,13 +53,8 @@ def test_it_lowers_the_divergence_and_resumes_exactly(tmp_path, source, monkeypa
     text = shutil.copy(source["data"], tmp_path / "text.jsonl")
     store = isotrope.collect(**source | {"data": text}, tokens="20k", out=tmp_path / "store")
     options = SMALL | {"activations": store, "k": 3, "lr": 0.01}
-    variants = [
-        {"tokens": 2 * 12_800, "out": tmp_path / "longer"},
-        {"closing_tokens": 12_800, "out": tmp_path / "closed"},
-    ]
-    longer, closed = isotrope.train_many(variants, **options)
-    assert closed.tokens["trained_on"] == longer.tokens["trained_on"]
-    plain = isotrope.train(**options, out=tmp_path / "plain")
+    variants = [{"out": tmp_path / "plain"}, {"closing_tokens": 12_800, "out": tmp_path / "closed"}]
+    plain, closed = isotrope.train_many(variants, **options)
     before, after = isotrope.evaluate(
         [plain, closed], data=text, context=32, tokens="8k", metrics="core", quiet=True
     )
@@ -67,12 +63,21 @@ def test_it_lowers_the_divergence_and_resumes_exactly(tmp_path, source, monkeypa
     stop_at(monkeypatch, 180, lambda _: os.kill(os.getpid(), signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         isotrope.train(**options, closing_tokens=12_800, out=tmp_path / "cut")
-    assert weights(isotrope.train(**options, closing_tokens=12_800, out=tmp_path / "cut")) == weights(closed)
-
-    os.rename(text, tmp_path / "moved.jsonl")
+    os.rename(text, moved := tmp_path / "moved.jsonl")
     with pytest.raises(InputError, match="give --data"):
-        isotrope.train(**options, closing_tokens=128, out=tmp_path / "moved")
-    moved = isotrope.train(
-        **options, closing_tokens=128, data=tmp_path / "moved.jsonl", out=tmp_path / "moved"
+        isotrope.train(**options, closing_tokens=12_800, out=tmp_path / "cut")
+    resumed = isotrope.train(**options, closing_tokens=12_800, data=moved, out=tmp_path / "cut")
+    assert weights(resumed) == weights(closed)
+
+
+def test_contexts_of_padding_are_skipped(tmp_path, source):
+    rows = [{"input_ids": torch.randint(2, 100, (30,)).tolist() + [0] * 70} for _ in range(300)]
+    options = (
+        source
+        | SMALL
+        | {"data": tiny.write_rows(tmp_path / "ids.jsonl", rows), "tokens": 640, "batch_size": 32}
     )
-    assert moved.tokens["trained_on"] == 12_928
+    result = isotrope.train(**options, closing_tokens=640, snapshots=960, out=tmp_path / "a")
+    assert result.tokens["trained_on"] == 1280
+    with pytest.raises(InputError, match="a multiple of 32"):
+        isotrope.train(**options | {"batch_size": 48}, closing_tokens=640, out=tmp_path / "b")

@@ -25,11 +25,8 @@ class Site:
     @property
     def input_hook_name(self) -> str:
         """SAELens names an MLP's input. Other inputs go by their module."""
-        return (
-            f"blocks.{self.block}.mlp.hook_in"
-            if self.module == f"{self.blocks}.{self.block}.mlp"
-            else self.module
-        )
+        named = self.module.endswith(".mlp") and self.hook_name != self.module
+        return f"blocks.{self.block}.mlp.hook_in" if named else self.module
 
     @property
     def is_block(self) -> bool:
@@ -54,7 +51,7 @@ def find_site(model: Any, layer: int | str, with_input: bool = False) -> Site:
             )
         layer = f"{blocks}.{layer}" + ".mlp" * with_input
     elif with_input:
-        layer = re.sub(r"^blocks\.(\d+)\.(mlp\.hook_in|hook_mlp_out)$", rf"{blocks}.\1.mlp", layer)
+        layer = re.sub(r"^blocks\.(\d+)\.mlp\.hook_in$", rf"{blocks}.\1.mlp", layer)
     spellings = hooks.get(layer), layer, f"{model.base_model_prefix}.{layer}"
     module = next((name for name in spellings if name and name in modules), None)
     if module is None:

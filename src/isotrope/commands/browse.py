@@ -17,6 +17,7 @@ from isotrope.devices import use_device
 from isotrope.errors import InputError
 from isotrope.evaluation.bench import Bench
 from isotrope.evaluation.subject import subject_of
+from isotrope.paths import short_names
 from isotrope.progress import Progress, note
 from isotrope.storage import JobFolder
 from isotrope.text.contexts import Contexts
@@ -70,12 +71,6 @@ def browse(
                     progress.show(done := done + tokens.numel())
             note("Writing the pages.", config.quiet)
             folder.update()
-            write_site(config.out, _labels(list(loaded)), observed, tap)
+            write_site(config.out, short_names(list(loaded)), observed, tap)
             folder.update(finished=True)
     return config.out / "index.html"
-
-
-def _labels(names: list[str]) -> list[str]:
-    """Without the folders above them, which whoever is sent the pages need not see."""
-    short = [Path(name).name or name for name in names]
-    return short if len(set(short)) == len(short) else [f"{name} ({i})" for i, name in enumerate(short, 1)]

@@ -15,6 +15,8 @@ from isotrope.activations.source import Source
 from isotrope.commands.supply import Supply
 from isotrope.config import Runtime, SourceOptions, SpectrumConfig, TrainConfig
 from isotrope.devices import use_device
+from isotrope.errors import InputError
+from isotrope.paths import short_names
 from isotrope.progress import Progress
 from isotrope.report.spectra import Spectra, draw
 from isotrope.resources import check_memory
@@ -29,7 +31,8 @@ def spectrum(config: SpectrumConfig | None = None, /, **options: Any) -> Spectra
     config = SpectrumConfig.of(config, options)
     shared = config.model_dump(include=set(SourceOptions.model_fields), exclude_unset=True)
     supplies = {
-        name: Supply(TrainConfig.of(shared, {"activations": name, "out": ""})) for name in config.activations
+        name: Supply(TrainConfig.of(shared, {"activations": path, "out": ""}))
+        for name, path in zip(short_names(list(config.activations)), config.activations, strict=True)
     }
     identity = {"activations": {"content": [each.identity for each in supplies.values()]}}
     settings = config.as_json(exclude={"out", *Runtime.model_fields})
@@ -38,6 +41,10 @@ def spectrum(config: SpectrumConfig | None = None, /, **options: Any) -> Spectra
     )
     if not folder.finished:
         sources = {name: each.open() for name, each in supplies.items()} or _layers(config, shared)
+        if any(source.exclusion.input_columns for source in sources.values()):
+            raise InputError(
+                "a spectrum is of one module's output, but a store was collected with --transcode"
+            )
         with folder.claimed():
             spectra = dict(zip(sources, _measure(list(sources.values()), config), strict=True))
             folder.update(spectra={name: asdict(each) for name, each in spectra.items()})

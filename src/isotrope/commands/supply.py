@@ -14,15 +14,13 @@ from isotrope.activations.from_arrays import ArraySource, IterableSource
 from isotrope.activations.from_model import ModelSource, open_model_and_text, text_identity
 from isotrope.activations.source import Source
 from isotrope.activations.store import HELD_OUT, RECORD, Store
-from isotrope.config import SourceOptions, TrainConfig
+from isotrope.config import MODEL_ONLY, NOT_SYNTHETIC, SourceOptions, TrainConfig
 from isotrope.errors import InputError
 from isotrope.paths import find_files
 from isotrope.simulation.features import SyntheticSource
 from isotrope.storage import digest, fingerprint
 from isotrope.training.closing import Closing
 from isotrope.training.recipe import text_options
-
-_MODEL_ONLY = "model", "layer", "revision", "data", "text_column", "split", "context"
 
 
 def is_paths(value: Any) -> bool:
@@ -40,7 +38,7 @@ class Supply:
         if config.synthetic:
             if given is not None or config.activations:
                 raise InputError("give --synthetic or --activations, not both")
-            _refuse_idle(config, *_MODEL_ONLY, "max_norm_ratio", "transcode")
+            _refuse_idle(config, *NOT_SYNTHETIC)
             self.identity = {}
             self.open = partial(SyntheticSource, config, config.order_seed, config.held_out_tokens)
             return
@@ -50,7 +48,7 @@ class Supply:
             self.identity, self.open = text_identity(config), partial(ModelSource, text_options(config))
             return
         # The closing phase reads a store's text again, which may have moved.
-        _refuse_idle(config, *(name for name in _MODEL_ONLY if name != "data" or not config.closing_tokens))
+        _refuse_idle(config, *(name for name in MODEL_ONLY if name != "data" or not config.closing_tokens))
         rest = config.held_out_tokens, config.max_norm_ratio
         if given is not None:
             source = _from_python(given, config)
@@ -76,10 +74,14 @@ class Supply:
                 ArraySource, [on_disk(file) for file in files], *rest, config.order_seed, config.transcode
             )
         self.identity = {"activations": {"content": content}}
+        # Where a store's text lies is no part of the job, and its content is the store's.
+        self.identity["data"] = config.defaults()["data"]
 
 
 def closing_for(source: Source, config: TrainConfig) -> Closing:
     """The model and the text behind a source."""
+    if config.batch_size % (context := source.provenance.context or 1):
+        raise InputError(f"--closing-tokens needs a --batch-size of whole contexts, a multiple of {context}")
     if isinstance(source, ModelSource):
         return Closing(source.tap, source.contexts, source.exclusion)
     if not isinstance(source, Store):

@@ -14,6 +14,8 @@ from isotrope.config.commands import (
     StudyConfig,
 )
 from isotrope.config.sources import (
+    MODEL_ONLY,
+    NOT_SYNTHETIC,
     PILE,
     CollectConfig,
     ModelOptions,
@@ -26,6 +28,8 @@ from isotrope.config.training import ARCHITECTURES, INCIDENTAL, SaeOptions, Trai
 __all__ = [
     "ARCHITECTURES",
     "INCIDENTAL",
+    "MODEL_ONLY",
+    "NOT_SYNTHETIC",
     "PILE",
     "BrowseConfig",
     "CollectConfig",

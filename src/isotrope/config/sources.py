@@ -19,6 +19,8 @@ from isotrope.config.base import (
 )
 
 PILE = "monology/pile-uncopyrighted"
+MODEL_ONLY = "model", "layer", "revision", "data", "text_column", "split", "context"
+NOT_SYNTHETIC = *MODEL_ONLY, "max_norm_ratio", "transcode"
 
 
 class ModelOptions(Runtime):

@@ -94,6 +94,8 @@ class SaeOptions(Config):
             raise ValueError("--prefixes needs --arch matryoshka")
         if self.whitening == "none" and (idle := self.changed("strength", "denoise", "loss_whitening")):
             raise ValueError(f"{idle[0]} has no effect with --whitening none")
+        if not self.strength and (idle := self.changed("denoise", "loss_whitening")):
+            raise ValueError(f"{idle[0]} has no effect at --strength 0")
         if self.changed("closing_loss") and not self.closing_tokens:
             raise ValueError("--closing-loss needs --closing-tokens")
         return self

@@ -1,11 +1,13 @@
 """The CE loss score and KL divergence: what splicing an SAE into the model costs."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from isotrope.activations.divergence import loss_sums
 from isotrope.activations.exclusion import Exclusion
 from isotrope.activations.tap import Tap
 from isotrope.evaluation.intervals import Draws, ratio, resample_weights
@@ -73,14 +75,6 @@ class _Floor:
 
 def _sums(tap: Tap, floor: _Floor, tokens: Tensor, kept: Tensor, x: Tensor, spliced: list[Tensor]) -> Tensor:
     clean = tap.logits(tokens, x).log_softmax(-1)
-    probabilities = clean.exp()
-
-    def per_context(logs: Tensor) -> Tensor:
-        ce = -logs[:, :-1].gather(-1, tokens[:, 1:, None])[..., 0]
-        kl = (clean - logs).mul_(probabilities).sum(-1)
-        return torch.stack(
-            [kept[:, :-1].sum(1), (ce * kept[:, :-1]).sum(1), kept.sum(1), (kl * kept).sum(1)], 1
-        )
-
+    per_context = partial(loss_sums, clean, clean.exp(), tokens=tokens, kept=kept)
     with_saes = (per_context(tap.logits(tokens, each).log_softmax(-1)) for each in spliced)
     return torch.stack([per_context(clean), per_context(floor(tokens, x)), *with_saes], 1)

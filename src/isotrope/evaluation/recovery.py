@@ -37,6 +37,7 @@ def score_synthetic(name: str, sae: SAE, config: EvalConfig) -> Scores:
         scores.skipped |= {
             each: "synthetic data has no texts" for each in config.metrics if each in PROBE_METRICS
         }
+    scores.skipped |= dict.fromkeys(config.changed("tasks", "data", "references"), "the data is synthetic")
     return scores
 
 

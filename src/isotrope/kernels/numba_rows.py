@@ -81,7 +81,13 @@ def reconstruct(
 
 @_parallel
 def quantise(
-    rows: np.ndarray, limit: int, offset: int, integers: np.ndarray, scales: np.ndarray, squares: np.ndarray
+    rows: np.ndarray,
+    limit: int,
+    offset: int,
+    integers: np.ndarray,
+    scales: np.ndarray,
+    squares: np.ndarray,
+    lost: np.ndarray,
 ) -> None:
     """rows ≈ scales·(integers − offset), with a scale for each row that keeps these within ±limit."""
     for j in prange(len(rows)):
@@ -91,12 +97,15 @@ def quantise(
         for i in range(len(row)):
             largest = max(largest, np.int32(bits[i] & 0x7FFFFFFF))
         scales[j] = np.int32(largest).view(np.float32) / np.float32(limit)
-        factor, shift, total = min(ONE / scales[j], HUGE), np.float32(offset), ZERO
+        factor, shift = min(ONE / scales[j], HUGE), np.float32(offset)
+        total, zeroed, filled = ZERO, ZERO, TINY
         for i in range(len(row)):
             rounded = np.rint(row[i] * factor)
             out[i] = np.int32(rounded + shift)
             total += rounded * rounded
-        squares[j] = total
+            zeroed += ONE if (rounded == 0) & (row[i] != 0) else ZERO
+            filled += ONE if row[i] != 0 else ZERO
+        squares[j], lost[j] = total, zeroed / filled
 
 
 @_parallel

@@ -13,16 +13,19 @@ from isotrope.kernels.portable import PortableKernels
 HAS_VNNI = torch.cpu._is_vnni_supported()
 # There the other factor is unsigned.
 TOKEN_OFFSET, LARGEST_WEIGHT = (0, 127) if HAS_VNNI else (128, 63)
+# Past this share, a few huge entries have drowned the rest of a row, and its error is no longer mere noise.
+MOST_LOST = 0.4
 
 
 class _Integers(NamedTuple):
     rows: Tensor
     scales: Tensor
     squares: Tensor  # each row's sum of squared integers
+    lost: Tensor  # the share of its entries that only rounding made 0
 
 
 def _quantised(kernels: PortableKernels, name: str, rows: Tensor, largest: int, offset: int) -> _Integers:
-    out = _Integers(kernels.scratch(name, len(rows), rows.shape[1], torch.int8), *torch.empty(2, len(rows)))
+    out = _Integers(kernels.scratch(name, len(rows), rows.shape[1], torch.int8), *torch.empty(3, len(rows)))
     numba_rows.quantise(rows.detach().contiguous().numpy(), largest, offset, *(each.numpy() for each in out))
     return out
 
@@ -35,6 +38,9 @@ def estimates(
     weights = _quantised(kernels, "weights", encoder, LARGEST_WEIGHT, 0)
     # Each rounding is uniform over one integer, and is multiplied by an entry of the other factor.
     margins = deviations * ((tokens.squares + weights.squares.max()) / 12).sqrt()
+    if deviations:
+        margins.masked_fill_(tokens.lost > MOST_LOST, 1e12)
+        bias = bias + 1e30 * (weights.lost > MOST_LOST)
     size, width = kernels.chunk_rows(len(encoder)) * (1 + HAS_VNNI), len(encoder)
     if not HAS_VNNI:
         packed = torch.ops.onednn.qlinear_prepack(weights.rows, [size, x.shape[1]])

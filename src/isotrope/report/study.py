@@ -12,6 +12,7 @@ from typing import Any
 
 import jinja2
 
+from isotrope.config import SyntheticOptions
 from isotrope.report import study_figures, wording
 from isotrope.report.scores import HEADLINES, LABELS
 from isotrope.report.text import plain_markdown
@@ -150,6 +151,11 @@ def _run_rows(result: RunResult) -> Iterator[dict[str, Any]]:
     run, options = result.run, result.run.options
     about = {"run": run.name, "pair": run.pair, "table": run.comparison, "condition": run.condition}
     about |= options.model_dump(include={"model", "layer", "arch", "k", "l1", "seed"})
+    # Folder names can be private.
+    about["model"] = Path(about["model"]).name if Path(about["model"] or "").is_absolute() else about["model"]
+    synthetic = {
+        name: getattr(options, name) if options.synthetic else None for name in SyntheticOptions.model_fields
+    }
     for tokens, scores in result.by_tokens.items():
         for key, estimate in scores.items():
             yield about | {
@@ -159,6 +165,7 @@ def _run_rows(result: RunResult) -> Iterator[dict[str, Any]]:
                 "metric": key,
                 **estimate,
                 "lr": result.recipe["lr"],
+                **synthetic,
             }
 
 

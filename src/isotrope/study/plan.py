@@ -15,6 +15,7 @@ from typing import Any
 from isotrope.config import (
     ARCHITECTURES,
     INCIDENTAL,
+    NOT_SYNTHETIC,
     CollectConfig,
     EvalConfig,
     Runtime,
@@ -99,7 +100,7 @@ def _plan(file: dict[str, Any], path: Path, out: Path, runtime: dict[str, Any]) 
     if compared & {*_TEXT_OPTIONS, "max_norm_ratio", "precision"}:
         scoring = {"max_norm_ratio": SourceOptions().max_norm_ratio} | scoring
 
-    tables = [shared | source | grid for source in sources for grid in grids]
+    tables = [_crossed(shared, source, grid) for source in sources for grid in grids]
     total = len(conditions) * len(rates) * sum(math.prod(map(len, _axes(table).values())) for table in tables)
     if total > MAX_RUNS:
         raise InputError(f"the grid has {total:,} runs, and the limit is {MAX_RUNS:,}")
@@ -122,6 +123,13 @@ def _plan(file: dict[str, Any], path: Path, out: Path, runtime: dict[str, Any]) 
     return Plan(
         title, list(runs.values()), list(conditions), EvalConfig(**_located(scoring, path.parent) | runtime)
     )
+
+
+def _crossed(shared: dict[str, Any], source: dict[str, Any], grid: dict[str, Any]) -> dict[str, Any]:
+    """Beside models, a synthetic source ignores what [train] says about text."""
+    if source.get("synthetic"):
+        shared = {key: value for key, value in shared.items() if key not in NOT_SYNTHETIC}
+    return shared | source | grid
 
 
 def _tables(file: dict[str, Any], name: str) -> list[dict[str, Any]]:

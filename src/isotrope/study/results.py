@@ -28,7 +28,10 @@ class RunResult:
         options = self.run.options
         if options.synthetic:
             return f"synthetic, anisotropy {options.anisotropy:g}"
-        return f"{str(options.model).rstrip('/').rsplit('/', 1)[-1]}, layer {options.layer}"
+        return (
+            f"{str(options.model).rstrip('/').rsplit('/', 1)[-1]}, layer {options.layer}"
+            + " output" * options.transcode
+        )
 
     def value(self, key: str) -> float | None:
         return self.final[key]["value"] if key in self.final else None

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from isotrope.activations.divergence import loss_sums
 from isotrope.activations.exclusion import Exclusion
 from isotrope.activations.tap import Tap
 from isotrope.text.contexts import Contexts
@@ -23,9 +24,11 @@ class Closing:
 
     def steps(self, trainer: Trainer, loss: str) -> Iterator[tuple[Tensor, Downstream]]:
         """The arguments of each `Trainer.step` that is still to come. A batch is whole contexts."""
-        recipe, size = trainer.recipe, max(trainer.recipe.batch_size // self.contexts.length, 1)
+        recipe, size = trainer.recipe, trainer.recipe.batch_size // self.contexts.length
         text = itertools.chain.from_iterable(map(self.contexts.training, itertools.count(1)))
-        rows = itertools.islice(text, (trainer.steps_done - recipe.steps) * size, None)
+        special = self.exclusion.special_ids
+        usable = (row for row in text if np.isin(row, special, invert=True).sum() > 1)
+        rows = itertools.islice(usable, (trainer.steps_done - recipe.steps) * size, None)
         inverse = trainer.space.whitener.inverse.float().to(self.tap.device)
         for _ in range(trainer.steps_done, recipe.all_steps):
             tokens = torch.from_numpy(np.stack(list(itertools.islice(rows, size)))).to(self.tap.device)
@@ -57,8 +60,7 @@ class Closing:
             with torch.enable_grad():
                 leaf = spliced[part].requires_grad_()
                 logs = self.tap.logits(tokens[part], leaf).log_softmax(-1)
-                kl = ((clean.exp() * (clean - logs)).sum(-1) * kept[part]).sum()
-                ce = -(logs[:, :-1].gather(-1, tokens[part, 1:, None])[..., 0] * kept[part, :-1]).sum()
+                _, ce, _, kl = loss_sums(clean, clean.exp(), logs, tokens[part], kept[part]).sum(0)
                 (gradient[part],) = torch.autograd.grad(kl if loss == "kl" else ce, leaf)
             divergence += kl.detach()
         balance = trainer.loss(error) / trainer.world.sum(divergence).clamp_min(1e-8)

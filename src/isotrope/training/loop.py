@@ -90,6 +90,9 @@ def _close(closing: Closing, interrupts: Interrupts, run: Run) -> None:
     recipe, trainer = run.recipe, run.trainer
     if not recipe.closing_steps:
         return
+    # This phase needs far more memory than the one before, whose work should not be at stake.
+    with interrupts.held():
+        run.checkpoint()
     total, done = (
         (steps - recipe.steps) * recipe.batch_size for steps in (recipe.all_steps, trainer.steps_done)
     )

@@ -53,7 +53,7 @@ class Run:
         self._snapshots = {tokens: max(tokens // recipe.batch_size, 1) for tokens in config.snapshots}
         if min(recipe.width, recipe.batch_size) < self.world.size:
             raise InputError(f"--width and --batch-size must be at least the {self.world.size} processes")
-        if self._snapshots and max(self._snapshots.values()) > recipe.steps:
+        if self._snapshots and max(self._snapshots.values()) > recipe.all_steps:
             raise InputError(f"--snapshots {max(config.snapshots):,} lies past the end of the run")
 
     def has_checkpoint(self) -> bool:

@@ -72,14 +72,14 @@ def forecast(plan: Plan) -> Forecast:
                 "to do",
                 scored_tokens * per_token,
                 4 * parameters,
-                2 * d * scored_tokens,
+                2 * (d + inputs) * scored_tokens,
             )
         if run.store and not _is_finished(run.store.out / "store.json"):
             jobs[f"collect {run.store.out.name}"] = (
                 "to do",
                 run.store.tokens * per_token,
                 4 * parameters,
-                2 * d * run.store.tokens,
+                2 * (d + inputs) * run.store.tokens,
             )
         elif todo and parameters and not run.store:
             jobs[f"run the model: {place}, {tokens:,} tokens"] = (
