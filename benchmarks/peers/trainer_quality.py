@@ -26,7 +26,7 @@ def answer(peer, lr, rows, held_out, width, k, tokens, reduced):
         sae.b_dec.data = torch.tensor(rows[:BATCH]).float().mean(0)
         made[0].train()
     else:
-        step, sae = saelens("topk", d, width, k, "cpu", reduced, lr)
+        step, sae = saelens("topk", d, width, k, "cpu", reduced, lr, use_sparse_activations=not reduced)
     starts = (i % (len(rows) // BATCH) * BATCH for i in range(tokens // BATCH))
     batches = (torch.tensor(rows[start : start + BATCH]).float() for start in starts)
     seconds = statistics.median(timed(lambda x=x: step(x))[0] for x in batches)
