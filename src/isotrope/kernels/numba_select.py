@@ -39,7 +39,7 @@ def _count_bits(_context: Any, _bits: Any) -> Any:
     return types.int64(types.uint64), lambda _c, builder, _s, arguments: builder.ctpop(arguments[0])
 
 
-@njit(cache=True)
+@njit(cache=True, forceinline=True)
 def _count_at_least(row: np.ndarray, bound: int) -> int:
     whole = len(row) - len(row) % LANES
     count = 0
@@ -50,7 +50,7 @@ def _count_at_least(row: np.ndarray, bound: int) -> int:
     return count
 
 
-@njit(cache=True)
+@njit(cache=True, forceinline=True)
 def _gather_at_least(row: np.ndarray, bound: int, latents: np.ndarray, keys: np.ndarray) -> int:
     whole = len(row) - len(row) % LANES
     count = 0
@@ -68,14 +68,20 @@ def _gather_at_least(row: np.ndarray, bound: int, latents: np.ndarray, keys: np.
     return count
 
 
-@njit(cache=True)
-def _kth_largest(row: np.ndarray, k: int) -> int:
-    """Found bit by bit. With fewer than k positive keys it is 1, the smallest positive key."""
-    bound = 0
-    for bit in range(8 * row.itemsize - 2, -1, -1):
-        if _count_at_least(row, bound | 1 << bit) >= k:
-            bound |= 1 << bit
-    return max(bound, 1)
+@njit(cache=True, forceinline=True)
+def _cutoff(row: np.ndarray, k: int, low: int) -> int:
+    """A bound that k keys reach and no more than k exceed, by bisection. It is at least `low`."""
+    largest = row[0]
+    for i in range(len(row)):
+        largest = max(largest, row[i])
+    high = int(largest)
+    while low < high:
+        middle = (low + high + 1) // 2
+        count = _count_at_least(row, middle)
+        if count == k:
+            return middle
+        low, high = (middle, high) if count > k else (low, middle - 1)
+    return low
 
 
 @njit(cache=True, parallel=True)
@@ -83,7 +89,7 @@ def top_k(keys: np.ndarray, top_keys: np.ndarray, top_latents: np.ndarray) -> No
     """Fill the zeroed [tokens, k] outputs. Of equal values, the lower latent wins."""
     tokens, width = keys.shape
     k = top_keys.shape[1]
-    groups = min(width, -(-6 * k // LANES) * LANES)
+    groups = -(-min(width, 6 * k) // LANES) * LANES
     for block in prange(-(-tokens // 16)):
         maxima = np.empty(groups, keys.dtype)
         found_keys = np.empty(width + LANES, keys.dtype)
@@ -97,10 +103,11 @@ def top_k(keys: np.ndarray, top_keys: np.ndarray, top_latents: np.ndarray) -> No
                 part = row[start : start + groups]
                 for i in range(len(part)):
                     maxima[i] = max(maxima[i], part[i])
-            found = _gather_at_least(row, _kth_largest(maxima, k), found_latents, found_keys)
+            bound = _cutoff(maxima, k, 1)
+            found = _gather_at_least(row, bound, found_latents, found_keys)
             found_keys[found : found + LANES] = 0
-            shortlist = found_keys[: -(-found // LANES) * LANES]
-            kth = _kth_largest(shortlist, k)
+            shortlist = found_keys[: (found // LANES + 1) * LANES]
+            kth = _cutoff(shortlist, k, bound)
             ties = k
             for i in range(found):
                 ties -= found_keys[i] > kth
