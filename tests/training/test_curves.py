@@ -30,8 +30,7 @@ def curve(options):
 
 @pytest.mark.parametrize("name", RUNS)
 def test_loss_curve_has_not_moved(name):
-    # Another processor's rounding alone moves a ReLU curve by about 1%.
-    assert curve(RUNS[name]) == pytest.approx(json.loads(CURVES.read_text())[name], rel=0.025)
+    assert curve(RUNS[name]) == pytest.approx(json.loads(CURVES.read_text())[name], rel=0.002)
 
 
 if __name__ == "__main__":

@@ -84,7 +84,8 @@ def from_data(
 def _quantiles(x: Tensor, encoder: Tensor, share: float) -> Tensor:
     """For each latent, the value that its projection exceeds on about this share of the tokens."""
     firing = min(max(round(share * len(x)), 2), len(x) // 2 + 1)
-    return torch.cat([(rows @ x.T).topk(firing).values[:, -1] for rows in encoder.split(4096)])
+    # Between two tokens, so that rounding does not decide whether one fires.
+    return torch.cat([(rows @ x.T).topk(firing).values[:, -2:].mean(1) for rows in encoder.split(4096)])
 
 
 def geometric_median(points: Tensor) -> Tensor:
