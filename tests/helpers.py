@@ -5,6 +5,7 @@ import torch
 
 from isotrope.config import SaeOptions
 from isotrope.kernels import kernels_for
+from isotrope.report.scores import HEADLINES
 from isotrope.sae import SAE, JumpRelu, Relu, TopK
 from isotrope.training.recipe import make_recipe
 from isotrope.training.space import Space
@@ -12,6 +13,7 @@ from isotrope.training.trainer import Trainer
 from isotrope.whitening import Moments
 
 SMALL = {"width": 96, "batch_size": 128, "tokens": 12_800, "quiet": True}
+PAPER_METRICS = set(list(HEADLINES)[:5])
 CPU = torch.device("cpu")
 _cuda, _mps = torch.cuda.is_available(), torch.mps.is_available()
 needs_cuda = [pytest.mark.gpu, pytest.mark.skipif(not _cuda, reason="needs CUDA")]

@@ -1,9 +1,10 @@
 import gzip
 import json
 
+from helpers import PAPER_METRICS
+
 import isotrope
 from isotrope.commands import demo
-from isotrope.report.scores import HEADLINES
 from isotrope.text.documents import SAMPLE
 
 
@@ -15,7 +16,7 @@ def test_demo_shows_all_five_metrics(tmp_path, monkeypatch):
     monkeypatch.setattr(demo, "TRAINING", {"width": 256, "k": 16, "batch_size": 512, "tokens": 30_000})
     results = isotrope.demo(out=tmp_path / "demo", quiet=True)
     assert [each.name for each in results] == ["plain", "whitened"]
-    assert all(HEADLINES.keys() <= each.metrics.keys() for each in results)
+    assert all(each.metrics.keys() >= PAPER_METRICS for each in results)
 
 
 def test_bundled_text_is_under_three_megabytes():

@@ -4,12 +4,11 @@ import shutil
 import pytest
 import torch
 import transformers
-from helpers import random_sae
+from helpers import PAPER_METRICS, random_sae
 
 import isotrope
 from isotrope import InputError
 from isotrope.activations.tap import Tap
-from isotrope.report.scores import HEADLINES
 from isotrope.sae import TopK
 
 
@@ -29,7 +28,7 @@ def test_all_metrics_with_intervals_and_references(tmp_path, trained, options):
     ours, residual, pca, random = results = isotrope.evaluate(
         trained, references=True, json=tmp_path / "a.json", **options
     )
-    for key in HEADLINES:
+    for key in PAPER_METRICS:
         assert ours.metrics[key]["low"] < ours[key] < ours.metrics[key]["high"]
     assert ours["explained_variance"] > random["explained_variance"]
     assert random["l0"] == pytest.approx(ours["l0"], abs=0.5)

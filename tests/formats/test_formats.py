@@ -166,9 +166,7 @@ def test_refuses_by_name(tmp_path, config, tensors, message):
         isotrope.load(saelens(tmp_path, config, {"b_enc": b} | tensors))
 
 
-@pytest.mark.parametrize(
-    "config", [{"activation": "groupmax"}, {"transcode": True}, {"skip_connection": True}]
-)
+@pytest.mark.parametrize("config", [{"activation": "groupmax"}, {"signed": True}, {"skip_connection": True}])
 def test_refuses_other_sparsify_coders(tmp_path, config):
     with pytest.raises(InputError, match=next(iter(config))):
         isotrope.load(sparsify(tmp_path, **config))

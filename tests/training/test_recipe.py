@@ -10,7 +10,7 @@ def test_paper_recipe_is_appendix_a():
     assert (recipe.penalty.warmup_steps, recipe.dead_after, recipe.betas) == (5000, 10_000_000, (0.9, 0.999))
     rates = [recipe.learning_rate(step) for step in (0, 500, 1000, 195_312, 219_726, 244_140)]
     assert rates == pytest.approx([0, 2.5e-5, 5e-5, 5e-5, 2.5e-5, 0])
-    assert make_recipe(SaeOptions(recipe="paper"), d=2304).whitener_tokens == 32_768
+    assert make_recipe(SaeOptions(recipe="paper"), 2304).whitener_tokens == 32_768
     assert text_options(TrainConfig(recipe="paper", out="x")).context == 1024
 
 

@@ -54,7 +54,7 @@ class Recipe:
         return self.steps + self.closing_steps
 
     def learning_rate(self, step: int) -> float:
-        if step >= self.steps:
+        if self.steps <= step < self.all_steps:
             return CLOSING_RATE * self.lr * (self.all_steps - step) / self.closing_steps
         return self.lr * min(step / self.warmup_steps, 1, (self.steps - step) / self.decay_steps)
 
