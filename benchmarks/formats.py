@@ -21,7 +21,7 @@ with tempfile.TemporaryDirectory() as scratch:
     ours = {arch: isotrope.train(arch=arch, out=root / arch, **options).sae for arch in ARCHITECTURES}
     relu = ours["relu"]
     ours["relu, rescaled"] = relu.rescaled(torch.rand(128) + 0.5)
-    ours["jumprelu"] = SAE(
+    ours["jumprelu, uncentred"] = SAE(
         JumpRelu(torch.rand(128)), relu.W_enc, relu.b_enc, relu.W_dec, relu.b_dec, centres_input=False
     )
     options["activations"] = torch.cat([data, data.relu() @ torch.randn(32, 32)], 1)
