@@ -9,6 +9,7 @@ from isotrope.devices import uses_onednn
 from isotrope.kernels import numba_rows, numba_select
 from isotrope.kernels.code import SparseCode
 from isotrope.kernels.gradient import RowGradient
+from isotrope.kernels.numba_rows import block_rows
 from isotrope.kernels.portable import PortableKernels, Usage, float_keys
 from isotrope.kernels.screening import estimates
 
@@ -16,6 +17,7 @@ from isotrope.kernels.screening import estimates
 LATENTS_PER_LISTED, SHORTEST_SIDE = {torch.float32: 20, torch.bfloat16: 64}, 256
 # In float32, estimates are raised by this many deviations of their error, so that they bound the truth.
 DEVIATIONS = 4.5
+DENSE_ABOVE = {torch.float32: 0.2, torch.bfloat16: 0.06}
 
 
 def _arrays(*tensors: Tensor) -> list[np.ndarray]:
@@ -30,13 +32,19 @@ def _keys(floats: Tensor) -> np.ndarray:
     return float_keys(floats).numpy()
 
 
+def _multiply(
+    offsets: np.ndarray, which: np.ndarray, factors: np.ndarray, rows: np.ndarray, out: np.ndarray
+) -> None:
+    numba_rows.sparse_product(offsets, which, factors, rows, out, block_rows(len(which), len(out), rows))
+
+
 class CpuKernels(PortableKernels):
-    dense_above = 0.06
     # Selection finds a chunk of this size still in the last-level cache.
     chunk_bytes = 2**23
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
+        self.dense_above = DENSE_ABOVE[dtype]
         threads = torch.get_num_threads()
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
         # Both share one OpenMP pool, whose size Numba resets when it starts.
@@ -95,11 +103,18 @@ class CpuKernels(PortableKernels):
         numba_select.gather_positive(_keys(pre), counts.cumsum() - counts, latents.numpy(), _keys(values))
         return torch.from_numpy(counts), latents, values
 
+    def decode(self, code: SparseCode, decoder: Tensor) -> Tensor:
+        out = torch.empty(len(code.offsets) - 1, decoder.shape[1])
+        _multiply(*_arrays(code.offsets, code.latents, code.values, self.rounded("weight", decoder), out))
+        return out
+
     def reconstruct(
         self, code: SparseCode, decoder: Tensor, target: Tensor, weights: Tensor, cost: Tensor
     ) -> tuple[Tensor, Tensor]:
-        error, d_pre = torch.empty(target.shape), torch.empty_like(code.values)
         decoder = self.rounded("weight", decoder)
+        if block_rows(len(code.values), len(target), *_arrays(decoder)) < len(decoder):
+            return super().reconstruct(code, decoder, target, weights, cost)
+        error, d_pre = torch.empty(target.shape), torch.empty_like(code.values)
         numba_rows.reconstruct(
             *_arrays(code.offsets, code.latents, code.values, decoder, target, weights, cost, error, d_pre)
         )
@@ -110,7 +125,10 @@ class CpuKernels(PortableKernels):
 
     def _sampled_product(self, code: SparseCode, x: Tensor, rows: Tensor, bias: Tensor) -> Tensor:
         out, rows = torch.empty_like(code.values), self.rounded("weight", rows)
-        numba_rows.sampled_product(*_arrays(code.offsets, code.latents, code.values, x, rows, bias, out))
+        block = block_rows(len(out), len(x), *_arrays(rows))
+        numba_rows.sampled_product(
+            *_arrays(code.offsets, code.latents, code.values, x, rows, bias, out), block
+        )
         return out
 
     def gradients(
@@ -127,9 +145,8 @@ class CpuKernels(PortableKernels):
         )
         mass, d_bias = torch.empty(code.width), torch.empty(code.width)
         for factors, rows, out, sums in (values, d_output, d_decoder, mass), (d_values, x, d_encoder, d_bias):
-            numba_rows.transposed_product(
-                starts, tokens, factors, *_arrays(self.rounded("rows", rows), out.values, sums)
-            )
+            _multiply(starts, tokens, factors, *_arrays(self.rounded("rows", rows), out.values))
+            numba_rows.row_sums(starts, factors, sums.numpy())
         return Usage(torch.from_numpy(np.diff(starts)).float(), mass, d_bias)
 
     def _project(self, gradient: Tensor, unit_rows: Tensor) -> None:

@@ -14,6 +14,8 @@ _parallel = njit(cache=True, fastmath=_FAST, error_model="numpy", parallel=True)
 ZERO, ONE = np.float32(0), np.float32(1)
 # Moments of idle latents decay into subnormal numbers, which are very slow on some processors.
 TINY, HUGE = np.float32(1e-30), np.float32(1e38)
+# A block of rows this large stays in a core's own cache. It pays if each output uses this many of them.
+BLOCK_BYTES, LEAST_PER_BLOCK = 800_000, 6
 
 
 @intrinsic
@@ -39,19 +41,45 @@ def _dot(a: np.ndarray, b: np.ndarray) -> np.float32:
 
 @_serial
 def _combine(out: np.ndarray, rows: np.ndarray, which: np.ndarray, factors: np.ndarray) -> None:
-    """out = factors @ rows[which], four rows at a time to keep several loads in flight."""
-    for i in range(len(out)):
-        out[i] = ZERO
-    whole = len(which) - len(which) % 4
-    for j in range(0, whole, 4):
-        a, b, c, d = rows[which[j]], rows[which[j + 1]], rows[which[j + 2]], rows[which[j + 3]]
-        fa, fb, fc, fd = factors[j], factors[j + 1], factors[j + 2], factors[j + 3]
+    """out += factors @ rows[which], four rows at a time to keep several loads in flight."""
+    last = len(which) - 1
+    for j in range(0, len(which), 4):
+        # Past the end, the last row stands in with a factor of 0.
+        a, b = rows[which[j]], rows[which[min(j + 1, last)]]
+        c, d = rows[which[min(j + 2, last)]], rows[which[min(j + 3, last)]]
+        fa, fb = factors[j], factors[j + 1] if j + 1 <= last else ZERO
+        fc, fd = factors[j + 2] if j + 2 <= last else ZERO, factors[j + 3] if j + 3 <= last else ZERO
         for i in range(len(out)):
             out[i] += fa * _float(a[i]) + fb * _float(b[i]) + fc * _float(c[i]) + fd * _float(d[i])
-    for j in range(whole, len(which)):
-        a, fa = rows[which[j]], factors[j]
-        for i in range(len(out)):
-            out[i] += fa * _float(a[i])
+
+
+def block_rows(entries: int, outputs: int, rows: np.ndarray) -> int:
+    """How many of `rows` to visit for all outputs before going on to the next."""
+    blocks = -(-rows.nbytes // BLOCK_BYTES)
+    return -(-len(rows) // blocks) if entries >= LEAST_PER_BLOCK * blocks * outputs > 0 else max(len(rows), 1)
+
+
+@_serial
+def _first_past(which: np.ndarray, start: int, stop: int, limit: int) -> int:
+    """An entry that is out of order only waits for a later block."""
+    while start < stop and which[start] < limit:
+        start += 1
+    return start
+
+
+@_parallel
+def sparse_product(
+    offsets: np.ndarray, which: np.ndarray, factors: np.ndarray, rows: np.ndarray, out: np.ndarray, block: int
+) -> None:
+    """The sparse matrix that the first three describe, times `rows`."""
+    places = offsets[:-1].copy()
+    for first in range(0, max(len(rows), 1), block):
+        for i in prange(len(out)):
+            start = places[i]
+            places[i] = stop = _first_past(which, start, offsets[i + 1], first + block)
+            if not first:
+                out[i][:] = ZERO
+            _combine(out[i], rows, which[start:stop], factors[start:stop])
 
 
 @_parallel
@@ -70,6 +98,7 @@ def reconstruct(
     for token in prange(len(target)):
         start, stop = offsets[token], offsets[token + 1]
         out, wanted = error[token], target[token]
+        out[:] = ZERO
         _combine(out, decoder, latents[start:stop], values[start:stop])
         d_output = np.empty(len(out), np.float32)
         for i in range(len(out)):
@@ -133,11 +162,16 @@ def sampled_product(
     rows: np.ndarray,
     bias: np.ndarray,
     out: np.ndarray,
+    block: int,
 ) -> None:
     """x @ rows.T + bias, at the entries that fired."""
-    for token in prange(len(x)):
-        for j in range(offsets[token], offsets[token + 1]):
-            out[j] = _dot(x[token], rows[latents[j]]) + bias[latents[j]] if values[j] > 0 else ZERO
+    places = offsets[:-1].copy()
+    for first in range(0, len(rows), block):
+        for token in prange(len(x)):
+            start = places[token]
+            places[token] = stop = _first_past(latents, start, offsets[token + 1], first + block)
+            for j in range(start, stop):
+                out[j] = _dot(x[token], rows[latents[j]]) + bias[latents[j]] if values[j] > 0 else ZERO
 
 
 @_serial
@@ -162,21 +196,12 @@ def by_latent(
 
 
 @_parallel
-def transposed_product(
-    starts: np.ndarray,
-    tokens: np.ndarray,
-    factors: np.ndarray,
-    rows: np.ndarray,
-    out: np.ndarray,
-    sums: np.ndarray,
-) -> None:
-    for latent in prange(len(out)):
-        start, stop = starts[latent], starts[latent + 1]
-        _combine(out[latent], rows, tokens[start:stop], factors[start:stop])
+def row_sums(offsets: np.ndarray, values: np.ndarray, sums: np.ndarray) -> None:
+    for i in prange(len(sums)):
         total = ZERO
-        for j in range(start, stop):
-            total += factors[j]
-        sums[latent] = total
+        for j in range(offsets[i], offsets[i + 1]):
+            total += values[j]
+        sums[i] = total
 
 
 @_parallel

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from isotrope.kernels import RowGradient
 from isotrope.sae.batch import Batch, Fit
 from isotrope.sae.parameters import Gradients, Weights
 from isotrope.world import World
@@ -34,7 +35,12 @@ class Revival:
         if not len(rows := self.candidates):
             return
         dead = (idle[rows] + len(batch.x) >= self.dead_after) & (fit.usage.count[rows] == 0)
-        encoder, decoder = weights.encoder[rows], weights.decoder[rows]
+
+        def room(name: str, matrix: Tensor) -> Tensor:
+            return batch.sparse.scratch(f"revived {name}", len(rows), matrix.shape[1], torch.float32)
+
+        encoder = torch.index_select(weights.encoder, 0, rows, out=room("encoder", weights.encoder))
+        decoder = torch.index_select(weights.decoder, 0, rows, out=room("decoder", weights.decoder))
         bias, k = weights.b_enc[rows].masked_fill(~dead, -torch.inf), max(decoder.shape[1] // 2, 1)
         kernels = batch.kernels(k / self.total)
         if k >= self.total and kernels is batch.dense:
@@ -42,8 +48,12 @@ class Revival:
         else:
             code = batch.top_k(kernels, encoder, bias, k)
         scale = AUXILIARY_WEIGHT / batch.loss(fit.error - fit.error.mean(0)).clamp_min(1e-12)
-        copies = Weights(encoder, decoder, {"b_enc": bias}, {})
-        extra = copies.empty_gradients(lambda *shape: bias.new_empty(shape), unit_decoder=False)
+        extra = Gradients(
+            RowGradient(lambda: room("d_encoder", encoder)),
+            RowGradient(lambda: room("d_decoder", decoder)),
+            {"b_enc": torch.empty_like(bias)},
+            {},
+        )
         batch.fit(extra, kernels, code, decoder, target=-fit.error, scale=scale)
         out.encoder.extra = rows, batch.sparse.settle(extra.encoder, encoder)
         out.decoder.extra = rows, batch.sparse.settle(extra.decoder, decoder)

@@ -1,0 +1,38 @@
+from unittest.mock import patch
+
+import pytest
+import torch
+from helpers import make_kernels
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from isotrope.kernels import RowGradient, SparseCode, numba_rows
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(
+    shape=st.tuples(st.integers(1, 40), st.integers(1, 70), st.integers(1, 37)),
+    density=st.sampled_from([0, 0.1, 0.6]),
+    block_bytes=st.integers(1, 3000),
+    in_order=st.booleans(),
+)
+def test_blocks_of_rows_give_the_dense_products(dtype, shape, density, block_bytes, in_order):
+    (tokens, width, d), kernels = shape, make_kernels("numba", dtype)
+    torch.manual_seed(0)
+    # Small whole numbers are exact in either type.
+    dense = torch.randint(1, 4, (tokens, width)) * (torch.rand(tokens, width) < density).float()
+    decoder, x, cost = (torch.randint(-1, 2, each).float() for each in ((width, d), (tokens, d), (width,)))
+    order = torch.arange(width) if in_order else torch.randperm(width)
+    mixed = SparseCode.from_dense(dense[:, order])
+    code = SparseCode(mixed.offsets, order[mixed.latents].int(), mixed.values, mixed.shape)
+    d_encoder, d_decoder = (RowGradient(lambda: torch.ones(width, d)) for _ in range(2))
+    with patch.multiple(numba_rows, BLOCK_BYTES=block_bytes, LEAST_PER_BLOCK=1e-9):
+        error, d_pre = kernels.reconstruct(code, decoder, x, torch.ones(d), cost)
+        usage = kernels.gradients(code, d_pre, x, error, d_encoder, d_decoder)
+    d_dense = (error @ decoder.T + cost) * (dense > 0)
+    assert torch.equal(error, dense @ decoder - x)
+    assert torch.equal(code.with_values(d_pre).to_dense(), d_dense)
+    assert torch.equal(d_encoder.values, d_dense.T @ x)
+    assert torch.equal(d_decoder.values, dense.T @ error)
+    assert torch.equal(usage.d_bias, d_dense.sum(0))
