@@ -118,11 +118,11 @@ def _sections(report: StudyReport, plan: Plan, figures: Path) -> Iterator[Sectio
         keys = [
             key for key in ("l0", "frac_alive", *HEADLINES) if any(key in result.final for result in done)
         ]
-        rows = [
-            [each.run.name, f"{max(each.by_tokens):,}", *(_cell(key, each.value(key)) for key in keys)]
-            for each in done
-        ]
-        yield Section("Runs", rows=[["Run", "Tokens", *(LABELS[key] for key in keys)], *rows])
+        rows = [["Run", "Condition", "Tokens", *(LABELS[key] for key in keys)]]
+        for each in done:
+            cells = (_cell(key, each.value(key)) for key in keys)
+            rows.append([each.run.name, each.run.condition, f"{max(each.by_tokens):,}", *cells])
+        yield Section("Runs", rows=rows)
     yield from _tuning(report.results)
     skipped = dict.fromkeys(
         f"Skipped {what}: {why}." for result in report.results for what, why in result.skipped.items()
