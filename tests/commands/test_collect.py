@@ -78,7 +78,7 @@ def test_several_layers_come_from_one_pass(tmp_path, source, monkeypatch):
         alone = isotrope.collect(**options | {"layer": layer}, out=tmp_path / "alone" / str(layer))
         assert torch.equal(stores[layer].held_out(), alone.held_out())
         assert torch.equal(*(next(each.chunks(0, 1, CPU)).rows for each in (stores[layer], alone)))
-    assert together < 1.15 * sum(passes)
+    assert together < 1.01 * sum(passes)
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ class Tap:
         )
         self.device, self._precision = device, FLOAT32
         # Shared with the taps `beside` this one.
-        self._sites, self._unclaimed = [self.site], dict[Any, Tensor]()
+        self._sites, self._unclaimed = [self.site], dict[Any, tuple[bytes, dict[Site, Tensor]]]()
         self._input_columns: dict[Site, int] = {}
         # On a CPU, intermediate results of this many tokens stay in cache.
         self.batch_tokens = 1024 if device.type == "cpu" else 16_384
@@ -122,16 +122,20 @@ class Tap:
 
     def read(self, tokens: Tensor) -> Tensor:
         """[rows, positions] token ids to [rows, positions, d] float32 activations."""
-        key = self._precision, tokens.shape, tokens.cpu().numpy().tobytes()
-        if (key, self.site) not in self._unclaimed:
-            self._unclaimed.clear()
+        # Each layer is calibrated on the same few inputs in turn, so the last of each kind is kept.
+        kind, content = (self._precision, tokens.shape), tokens.cpu().numpy().tobytes()
+        seen, waiting = self._unclaimed.pop(kind, (None, {}))
+        if seen != content or self.site not in waiting:
+            waiting.clear()
             parts = tokens.to(self.device).split(max(self.batch_tokens // tokens.shape[1], 1))
             outputs = [self._outputs(part, self._sites) for part in parts]
             for site in self._sites:
-                self._unclaimed[key, site] = torch.cat(
+                waiting[site] = torch.cat(
                     [_per_token(each[site], part, site) for each, part in zip(outputs, parts, strict=True)]
                 )
-        return self._unclaimed.pop((key, self.site))
+        if len(waiting) > 1:
+            self._unclaimed[kind] = content, waiting
+        return waiting.pop(self.site)
 
     @torch.no_grad()
     def _outputs(self, tokens: Tensor, sites: list[Site]) -> dict[Site, Any]:
