@@ -10,7 +10,7 @@ from isotrope.sae.penalty import PenaltyPlan
 PAPER_CONTEXT = 1024
 # The peak rate of the closing phase, as a share of the run's.
 CLOSING_RATE = 0.1
-_RATES = {"relu": 5e-3, "gated": 5e-3}
+_RATES = {"topk": 4e-3, "relu": 5e-3, "gated": 5e-3}
 
 
 @dataclass(frozen=True)
