@@ -12,8 +12,9 @@ from isotrope.sae.relu import ReluObjective
 from isotrope.sae.topk import TopKObjective
 from isotrope.training.recipe import Recipe
 
-# JumpReLU's, as a share of the input's norm.
-BANDWIDTH = 0.02
+# JumpReLU's, as a share of the input's norm. Above this L0 it narrows as thresholds fall, or the band would
+# hold several times as many entries as fire.
+BANDWIDTH, NARROWS_ABOVE = 0.02, 32
 
 
 def objective_for(recipe: Recipe, device: torch.device) -> Objective:
@@ -23,7 +24,7 @@ def objective_for(recipe: Recipe, device: torch.device) -> Objective:
         penalty = Penalty(recipe.penalty, recipe.width / 2 if starts_dense else l0, device)
         if recipe.arch == "jumprelu":
             norm = 1 if recipe.paper and not recipe.whiten else recipe.d_in**0.5
-            return JumpReluObjective(penalty, BANDWIDTH * norm)
+            return JumpReluObjective(penalty, BANDWIDTH * norm * min(NARROWS_ABOVE / (recipe.l0 or 1), 1))
         return (
             GatedObjective(penalty) if recipe.arch == "gated" else ReluObjective(penalty, recipe.unit_decoder)
         )
