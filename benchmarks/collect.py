@@ -22,7 +22,9 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="EleutherAI/pythia-160m-deduped")
 parser.add_argument("--layer", type=int, default=8)
 parser.add_argument("--data", default="sample")
-parser.add_argument("--tokens", type=int, default=80_000)
+parser.add_argument(
+    "--tokens", type=int, default=80_000, help="Just under a multiple of 16,000: the model runs whole chunks."
+)
 parser.add_argument("--context", type=int, default=128)
 parser.add_argument("--stock", action="store_true", help="Print the stock rate alone.")
 args = parser.parse_args()
