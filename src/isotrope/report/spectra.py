@@ -4,8 +4,9 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib import colormaps
+from matplotlib.ticker import EngFormatter, StrMethodFormatter
 
-from isotrope.report.style import drawing
+from isotrope.report.style import drawing, log_axis
 from isotrope.report.text import aligned
 from isotrope.whitening.spectrum import Spectrum
 
@@ -51,4 +52,7 @@ def draw(path: Path, spectra: dict[str, Spectrum]) -> None:
             xlabel="tokens that the whitener was fitted on",
             ylabel="held-out eigenvalues' distance from 1 (RMS)",
         )
+        for axis, subs in (left.xaxis, (1,)), (left.yaxis, (1,)), (right.yaxis, (1, 1.5, 2, 3, 5, 7)):
+            log_axis(axis, StrMethodFormatter("{x:g}"), subs)
+        log_axis(right.xaxis, EngFormatter(sep=""), (1, 3))
         figure.legend(loc="outside right center", ncols=1 + len(spectra) // 16)

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter, StrMethodFormatter
+from matplotlib.ticker import EngFormatter, StrMethodFormatter
 
 from isotrope.report.scores import HEADLINES
-from isotrope.report.style import COLOURS, MARKERS, drawing
+from isotrope.report.style import COLOURS, MARKERS, drawing, log_axis
 from isotrope.report.wording import title
 from isotrope.study.results import RunResult
 from isotrope.study.statistics import Comparison
@@ -28,12 +28,6 @@ def _panels(figure: Figure, keys: Sequence[str]) -> list[tuple[str, Any]]:
 
 def _keys(results: Sequence[RunResult]) -> list[str]:
     return [key for key in HEADLINES if any(key in result.final for result in results)]
-
-
-def _log_axis(axis: Any, formatter: Any, subs: tuple[float, ...]) -> None:
-    axis.set_major_locator(LogLocator(subs=subs))
-    axis.set_major_formatter(formatter)
-    axis.set_minor_formatter(NullFormatter())
 
 
 def pairs(path: Path, comparison: Comparison) -> None:
@@ -73,7 +67,7 @@ def _against(path: Path, results: Sequence[RunResult], conditions: Sequence[str]
                 style = {"color": colours[result.run.condition], "marker": markers[result.run.comparison]}
                 axes.errorbar(x, y, [y - low, high - y], markersize=4, elinewidth=0.6, alpha=0.85, **style)
             axes.set(xscale="log", xlabel="tokens seen" if by_tokens else "L0")
-            _log_axis(axes.xaxis, EngFormatter(sep=""), (1, 3) if by_tokens else (1, 2, 5))
+            log_axis(axes.xaxis, EngFormatter(sep=""), (1, 3) if by_tokens else (1, 2, 5))
         handles = [Line2D([], [], color=colour, linewidth=4) for colour in colours.values()]
         handles += (Line2D([], [], color="0.3", marker=marker, linestyle="") for marker in markers.values())
         figure.legend(handles, [*colours, *markers], loc="outside lower center", ncols=min(len(handles), 6))
@@ -95,6 +89,6 @@ def spectra(path: Path, spectra: dict[str, np.ndarray]) -> None:
                 np.arange(1, len(variances) + 1), variances / variances.mean(), color=colour, label=place
             )
         for axis in axes.xaxis, axes.yaxis:
-            _log_axis(axis, StrMethodFormatter("{x:g}"), (1,))
+            log_axis(axis, StrMethodFormatter("{x:g}"), (1,))
         axes.set(xlabel="principal component", ylabel="variance over the mean variance")
         axes.legend()

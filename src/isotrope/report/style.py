@@ -7,6 +7,7 @@ from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from isotrope.storage import replacing
 
@@ -32,3 +33,10 @@ def drawing(path: Path, width: float, height: float, dpi: int = 130) -> Iterator
         yield figure
         with replacing(path) as partial:
             figure.savefig(partial, format="png", dpi=dpi)
+
+
+def log_axis(axis: Any, formatter: Any, subs: tuple[float, ...]) -> None:
+    """The default labels of a logarithmic axis are formulas, which this style does not draw."""
+    axis.set_major_locator(LogLocator(subs=subs))
+    axis.set_major_formatter(formatter)
+    axis.set_minor_formatter(NullFormatter())
