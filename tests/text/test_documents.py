@@ -76,7 +76,8 @@ def test_hub_stream(tmp_path, monkeypatch):
         ("a.jsonl", b'{"text": "x"}\n{oops\n', "line 2"),
         ("a.csv", b"text\none, two\n", "more cells than the header"),
         ("a.txt", "naïve".encode("utf-16"), "not UTF-8"),
-        ("a.jsonl.gz", gzip.compress(LINES)[:-12], "cannot read"),
+        # The content is part of the test's id, which must be the same in every worker.
+        ("a.jsonl.gz", gzip.compress(LINES, mtime=0)[:-12], "cannot read"),
         ("a.txt.zst", zstandard.compress(LINES)[:-12], "cannot read"),
         ("a.zip", b"PK", "unpack it"),
         ("a.jsonl", b'{"input_ids": [1, null]}', "neither text"),
