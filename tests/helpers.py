@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from isotrope.config import SaeOptions
+from isotrope.devices import has_wide_vnni
 from isotrope.kernels import kernels_for
 from isotrope.report.scores import HEADLINES
 from isotrope.sae import SAE, JumpRelu, Relu, TopK
@@ -41,6 +42,10 @@ def transcoder_rows(rows=6000, d_in=24, d_out=24):
     x, generator = activations(rows, d_in), torch.Generator().manual_seed(1)
     first, second, direct = (torch.randn(d_in, d, generator=generator) / 4 for d in (d_in, d_out, d_out))
     return torch.cat([x, ((x - 1) @ first).relu() @ second + x @ direct], 1)
+
+
+needs_vnni = pytest.mark.skipif(not has_wide_vnni(), reason="needs AVX-512 VNNI")
+INT16 = pytest.param(torch.int16, marks=needs_vnni)
 
 
 def make_kernels(back_end, dtype=torch.float32):

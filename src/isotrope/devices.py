@@ -31,12 +31,22 @@ def use_device(name: str) -> torch.device:
 
 @cache
 def fast_dtype(device: torch.device, precision: str = "auto") -> torch.dtype:
-    """bfloat16 where the hardware multiplies it; emulated, it is slower than float32."""
+    """Of the factors in products. Where the hardware lacks bfloat16, emulating it is slower than float32."""
+    if precision != "auto":
+        return torch.float32
     if device.type == "cuda":
-        native = torch.cuda.get_device_capability(device)[0] >= 8
-    else:
-        native = uses_onednn(device) and torch.cpu._is_avx512_bf16_supported()
-    return torch.bfloat16 if native and precision == "auto" else torch.float32
+        return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float32
+    if uses_onednn(device) and torch.cpu._is_avx512_bf16_supported():
+        return torch.bfloat16
+    return torch.int16 if uses_onednn(device) and has_wide_vnni() else torch.float32
+
+
+@cache
+def has_wide_vnni() -> bool:
+    """Whether Numba may use AVX-512 VNNI. Its settings can name another processor than this one."""
+    from numba.core.registry import cpu_target
+
+    return "+avx512vnni" in cpu_target.target_context.codegen().magic_tuple()[2]
 
 
 @cache

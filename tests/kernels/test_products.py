@@ -30,9 +30,24 @@ def test_blocks_of_rows_give_the_dense_products(dtype, shape, density, block_byt
     with patch.multiple(numba_rows, BLOCK_BYTES=block_bytes, LEAST_PER_BLOCK=1e-9):
         error, d_pre = kernels.reconstruct(code, decoder, x, torch.ones(d), cost)
         usage = kernels.gradients(code, d_pre, x, error, d_encoder, d_decoder)
+        for gradient in d_encoder, d_decoder:
+            kernels.settle(gradient, decoder)
     d_dense = (error @ decoder.T + cost) * (dense > 0)
     assert torch.equal(error, dense @ decoder - x)
     assert torch.equal(code.with_values(d_pre).to_dense(), d_dense)
     assert torch.equal(d_encoder.values, d_dense.T @ x)
     assert torch.equal(d_decoder.values, dense.T @ error)
     assert torch.equal(usage.d_bias, d_dense.sum(0))
+
+
+def test_adams_bfloat16_copy_is_pytorchs_and_never_stale():
+    kernels, rows = make_kernels("numba", torch.bfloat16), torch.randn(50, 33)
+    gradient = RowGradient(lambda: torch.randn(50, 33))
+    # Halfway between two bfloat16 numbers, and left there.
+    rows[0], gradient.values[0] = 1 + torch.arange(33) / 256, 0
+    kernels.adam(rows, gradient, *torch.zeros(2, 50, 33), torch.tensor([0.1, 0.1, 0.1, 1, 1e-8, 1]))
+    kept = kernels.rounded("one", rows, torch.bfloat16)
+    assert kept is kernels.rounded("another", rows, torch.bfloat16)
+    assert torch.equal(kept, rows.bfloat16())
+    rows[3:5] *= 2
+    assert torch.equal(kernels.rounded("one", rows, torch.bfloat16), rows.bfloat16())

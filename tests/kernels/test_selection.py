@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import ON_GPUS, TRITON, make_kernels, triton_marks
+from helpers import INT16, ON_GPUS, TRITON, make_kernels, needs_vnni, triton_marks
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -67,7 +67,8 @@ def test_product_matches_torch(rows):
         torch.testing.assert_close(linear(x, prepared, bias), x @ weight.T + bias)
 
 
-def test_int8_shortlist_finds_the_exact_winners():
+@pytest.mark.parametrize("dtype", [torch.bfloat16, INT16])
+def test_int8_shortlist_finds_the_exact_winners(dtype):
     x, encoder, bias = (
         torch.randn(700, 256) * torch.logspace(0, -1, 256),
         torch.randn(5001, 256),
@@ -75,7 +76,7 @@ def test_int8_shortlist_finds_the_exact_winners():
     )
     x[0], encoder[0], bias[:9] = 0, 0, -torch.inf
     pre = x @ encoder.T + bias
-    found = make_kernels("numba", torch.bfloat16).top_k(x, encoder, bias, 40)
+    found = make_kernels("numba", dtype).top_k(x, encoder, bias, 40)
     torch.testing.assert_close(found.values, pre[found.tokens(), found.latents], rtol=0.01, atol=0)
     assert found.values.sum() / pre.topk(40).values.sum() == pytest.approx(1, abs=1e-4)
 
@@ -95,14 +96,12 @@ def test_float32_winners_are_exact_even_where_int8_is_poor(offset):
     torch.testing.assert_close(found.to_dense()[clear], pre.relu()[clear], atol=0.02, rtol=0)
 
 
-@pytest.mark.parametrize("vnni", [False, True])
-def test_int8_estimates_bound_the_truth_closely(monkeypatch, vnni):
-    for name, value in (
-        ("HAS_VNNI", vnni),
-        ("TOKEN_OFFSET", 0 if vnni else 128),
-        ("LARGEST_WEIGHT", 63 + 64 * vnni),
-    ):
-        monkeypatch.setattr(screening, name, value)
+@pytest.mark.parametrize(
+    ("vnni", "fast"), [(False, None), (True, None), pytest.param(True, torch.int16, marks=needs_vnni)]
+)
+def test_int8_estimates_bound_the_truth_closely(monkeypatch, vnni, fast):
+    monkeypatch.setattr(screening, "HAS_VNNI", vnni)
+    monkeypatch.setattr(screening, "fast_dtype", lambda _: fast)
     x, encoder, bias = torch.randn(100, 300) * torch.rand(100, 1), torch.randn(500, 300), torch.randn(500)
     x[0], encoder[0] = 0, 0
     gaps = torch.cat(list(screening.estimates(make_kernels("numba"), x, encoder, bias, 5))) - (

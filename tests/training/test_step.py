@@ -5,7 +5,16 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import ON_GPUS, TRITON, activations, make_trainer, needs_cuda, transcoder_rows, triton_marks
+from helpers import (
+    ON_GPUS,
+    TRITON,
+    activations,
+    make_trainer,
+    needs_cuda,
+    needs_vnni,
+    transcoder_rows,
+    triton_marks,
+)
 from reference import Reference
 
 from isotrope.kernels import PortableKernels
@@ -128,6 +137,21 @@ def test_bfloat16_gradients_are_close(back_end):
     trainer.backward(trainer.whiten(x[-512:].to(trainer.kernels.device)))
     for ours, expected in zip(gradients(trainer), Reference(trainer).backward(x[-512:], 0), strict=True):
         assert relative(ours, expected) < 0.1
+
+
+@needs_vnni
+@pytest.mark.parametrize("back_end", ["numba", "numba dense"])
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_int16_gradients_are_close(back_end, arch):
+    x = activations()
+    trainer = make_trainer(
+        x, back_end, torch.int16, lambda each: replace(each, dead_after=64), **ARCHITECTURES[arch]
+    )
+    trainer.prepare()
+    trainer.backward(trainer.whiten(x[-64:]))
+    for ours, expected in zip(gradients(trainer), Reference(trainer).backward(x[-64:], 0), strict=True):
+        # One entry that rounds into JumpReLU's band moves its thresholds' gradient by more.
+        assert relative(ours, expected) < (0.1 if arch == "jumprelu" else 0.02)
 
 
 def test_listing_latents_early_changes_no_update():

@@ -5,6 +5,7 @@ that a model cast whole to bfloat16 gives activations that are 21% wrong after w
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,17 +25,20 @@ FLOAT32 = Precision("float32", torch.float32, torch.float32)
 BFLOAT16 = Precision("bfloat16", torch.bfloat16, torch.bfloat16)
 FLOAT16 = Precision("float16", torch.float16, torch.float16)
 PARTLY_BFLOAT16 = Precision("bfloat16 outside attention", torch.float32, torch.bfloat16)
+INT16 = Precision("int16", torch.int16, torch.int16)
+PARTLY_INT16 = Precision("int16 outside attention", torch.float32, torch.int16)
+_REDUCED = BFLOAT16, FLOAT16, PARTLY_BFLOAT16, INT16, PARTLY_INT16
 # These feed an activation function and then another product, so their large outputs may stay in 16 bits.
 _INTO_MLP = "mlp.dense_h_to_4h", "mlp.c_fc", "mlp.gate_proj", "mlp.up_proj"
-PRECISIONS = {each.name: each for each in (FLOAT32, BFLOAT16, FLOAT16, PARTLY_BFLOAT16)}
+PRECISIONS = {each.name: each for each in (FLOAT32, *_REDUCED)}
 
 
 def reduced_precisions(device: torch.device, option: str) -> list[Precision] | None:
     """Those that beat float32 on this device, fastest first; None if --precision forbids them."""
     if option == "float32":
         return None
-    fast = {torch.bfloat16: fast_dtype(device) == torch.bfloat16, torch.float16: device.type != "cpu"}
-    return [each for each in (BFLOAT16, FLOAT16, PARTLY_BFLOAT16) if fast[each.other]]
+    fast = fast_dtype(device), torch.float16 if device.type != "cpu" else None
+    return [each for each in _REDUCED if each.other in fast]
 
 
 class Product(nn.Module):
@@ -62,8 +66,8 @@ class Product(nn.Module):
         return self.stored.float()
 
     def use(self, dtype: torch.dtype, widens: bool = True) -> None:
-        self._dtype, self._widens = dtype, widens
-        self._prepared: Tensor | None = None
+        self._dtype, self._widens = dtype, widens and dtype in (torch.bfloat16, torch.float16)
+        self._prepared: Any = None
 
     def forward(self, x: Tensor) -> Tensor:
         if x.requires_grad:
@@ -72,9 +76,9 @@ class Product(nn.Module):
         # On a GPU, memory is too scarce to keep a float32 copy, and making one is cheap.
         if x.is_cpu or self._dtype != torch.float32:
             self._prepared = weight
-        if self._dtype == torch.float32 or not self._widens:
-            return linear(x.to(self._dtype), weight, None if self.bias is None else self.bias.to(self._dtype))
-        y = linear(x.to(self._dtype), weight).float()
+        if not self._widens:
+            return linear(x, weight, self.bias)
+        y = linear(x, weight).float()
         return y if self.bias is None else y.add_(self.bias)
 
 

@@ -26,7 +26,11 @@ def kernels_for(device: torch.device, dtype: torch.dtype, name: str = "auto") ->
         return TritonKernels(device, dtype)
     # Triton is not CUDA's default, because its kernels have not yet run on a GPU.
     if name == "portable" or device.type != "cpu":
-        return PortableKernels(device, dtype)
+        return PortableKernels(device, dtype if dtype.is_floating_point else torch.float32)
+    if dtype == torch.int16:
+        from isotrope.kernels.cpu_fixed import FixedPointKernels
+
+        return FixedPointKernels(device)
     from isotrope.kernels.cpu import CpuKernels
 
     return CpuKernels(device, dtype)

@@ -6,36 +6,22 @@ import torch
 from torch import Tensor
 
 from isotrope.devices import uses_onednn
-from isotrope.kernels import numba_rows, numba_select
+from isotrope.kernels import numba_rows, numba_select, numba_update
 from isotrope.kernels.code import SparseCode
-from isotrope.kernels.gradient import RowGradient
-from isotrope.kernels.numba_rows import block_rows
+from isotrope.kernels.gradient import RowGradient, RowSums
+from isotrope.kernels.numba_rows import arrays, block_rows
 from isotrope.kernels.portable import PortableKernels, Usage, float_keys
 from isotrope.kernels.screening import estimates
 
 # Below these, rescoring a shortlist costs more than the cheaper product saves.
-LATENTS_PER_LISTED, SHORTEST_SIDE = {torch.float32: 20, torch.bfloat16: 64}, 256
+LATENTS_PER_LISTED, SHORTEST_SIDE = {torch.float32: 20, torch.bfloat16: 64, torch.int16: 64}, 256
 # In float32, estimates are raised by this many deviations of their error, so that they bound the truth.
 DEVIATIONS = 4.5
-DENSE_ABOVE = {torch.float32: 0.2, torch.bfloat16: 0.06}
-
-
-def _arrays(*tensors: Tensor) -> list[np.ndarray]:
-    """NumPy has no bfloat16, so it travels as its bits."""
-    return [
-        (t.view(torch.int16) if t.dtype == torch.bfloat16 else t).detach().contiguous().numpy()
-        for t in tensors
-    ]
+DENSE_ABOVE = {torch.float32: 0.2, torch.bfloat16: 0.06, torch.int16: 0.11}
 
 
 def _keys(floats: Tensor) -> np.ndarray:
     return float_keys(floats).numpy()
-
-
-def _multiply(
-    offsets: np.ndarray, which: np.ndarray, factors: np.ndarray, rows: np.ndarray, out: np.ndarray
-) -> None:
-    numba_rows.sparse_product(offsets, which, factors, rows, out, block_rows(len(which), len(out), rows))
 
 
 class CpuKernels(PortableKernels):
@@ -45,6 +31,8 @@ class CpuKernels(PortableKernels):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
         self.dense_above = DENSE_ABOVE[dtype]
+        # By address: weights that `adam` updated, their version then, and their bfloat16 copy.
+        self._updated: dict[int, tuple[Tensor, int, Tensor]] = {}
         threads = torch.get_num_threads()
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
         # Both share one OpenMP pool, whose size Numba resets when it starts.
@@ -57,6 +45,12 @@ class CpuKernels(PortableKernels):
         start = -storage.ctypes.data % 64 // 4
         return torch.from_numpy(storage[start : start + size].reshape(shape))
 
+    def rounded(self, name: str, matrix: Tensor, dtype: torch.dtype) -> Tensor:
+        rows, version, halves = self._updated.get(matrix.data_ptr(), (None, 0, matrix))
+        # PyTorch raises the version at any change in place.
+        fresh = rows is matrix and version == matrix._version and dtype == halves.dtype
+        return halves if fresh else super().rounded(name, matrix, dtype)
+
     def _screens(self, x: Tensor) -> bool:
         return uses_onednn(self.device) and min(x.shape) >= SHORTEST_SIDE
 
@@ -66,10 +60,11 @@ class CpuKernels(PortableKernels):
         listed = k + k // (4 if exact else 8) + 8
         if len(encoder) < LATENTS_PER_LISTED[self.dtype] * listed or not self._screens(x):
             return super().top_k(x, encoder, bias, k)
-        parts = (self._top_k(pre, listed) for pre in estimates(self, x, encoder, bias, DEVIATIONS * exact))
+        rows = self.rounded("weight", encoder, self.row_dtype)
+        parts = (self._top_k(pre, listed) for pre in estimates(self, x, rows, bias, DEVIATIONS * exact))
         bounds, shortlist = (torch.cat(each) for each in zip(*parts, strict=True))
         listing = SparseCode.from_rows(shortlist, bounds, len(encoder))
-        values, places = self._top_k(self._sampled_product(listing, x, encoder, bias).view(-1, listed), k)
+        values, places = self._top_k(self._sampled_product(listing, x, rows, bias).view(-1, listed), k)
         latents = shortlist.gather(1, places.long())
         # Where a winner could lie beyond the list's end, do the token again.
         if exact and (unsure := bounds.amin(1) > values.amin(1)).any():
@@ -105,18 +100,20 @@ class CpuKernels(PortableKernels):
 
     def decode(self, code: SparseCode, decoder: Tensor) -> Tensor:
         out = torch.empty(len(code.offsets) - 1, decoder.shape[1])
-        _multiply(*_arrays(code.offsets, code.latents, code.values, self.rounded("weight", decoder), out))
+        (rows,) = arrays(self.rounded("weight", decoder, self.row_dtype))
+        block = block_rows(len(code.values), len(out), rows)
+        numba_rows.sparse_product(*arrays(code.offsets, code.latents, code.values), rows, out.numpy(), block)
         return out
 
     def reconstruct(
         self, code: SparseCode, decoder: Tensor, target: Tensor, weights: Tensor, cost: Tensor
     ) -> tuple[Tensor, Tensor]:
-        decoder = self.rounded("weight", decoder)
-        if block_rows(len(code.values), len(target), *_arrays(decoder)) < len(decoder):
+        decoder = self.rounded("weight", decoder, self.row_dtype)
+        if block_rows(len(code.values), len(target), *arrays(decoder)) < len(decoder):
             return super().reconstruct(code, decoder, target, weights, cost)
         error, d_pre = torch.empty(target.shape), torch.empty_like(code.values)
         numba_rows.reconstruct(
-            *_arrays(code.offsets, code.latents, code.values, decoder, target, weights, cost, error, d_pre)
+            *arrays(code.offsets, code.latents, code.values, decoder, target, weights, cost, error, d_pre)
         )
         return error, d_pre
 
@@ -124,10 +121,10 @@ class CpuKernels(PortableKernels):
         return self._sampled_product(code, d_output, decoder, cost)
 
     def _sampled_product(self, code: SparseCode, x: Tensor, rows: Tensor, bias: Tensor) -> Tensor:
-        out, rows = torch.empty_like(code.values), self.rounded("weight", rows)
-        block = block_rows(len(out), len(x), *_arrays(rows))
+        out, rows = torch.empty_like(code.values), self.rounded("weight", rows, self.row_dtype)
+        block = block_rows(len(out), len(x), *arrays(rows))
         numba_rows.sampled_product(
-            *_arrays(code.offsets, code.latents, code.values, x, rows, bias, out), block
+            *arrays(code.offsets, code.latents, code.values, x, rows, bias, out), block
         )
         return out
 
@@ -140,21 +137,44 @@ class CpuKernels(PortableKernels):
         d_encoder: RowGradient,
         d_decoder: RowGradient,
     ) -> Usage:
-        starts, tokens, values, d_values = numba_rows.by_latent(
-            *_arrays(code.offsets, code.latents, code.values, d_pre), code.width
+        """Only sorts the entries. The sums are left to `settle`."""
+        entries = arrays(code.offsets, code.latents, code.values, d_pre)
+        starts, tokens, values, d_values = map(
+            torch.from_numpy, numba_update.by_latent(*entries, code.width, numba.get_num_threads())
         )
+        d_decoder.sums = RowSums(starts, tokens, values, d_output)
+        d_encoder.sums = RowSums(starts, tokens, d_values, x)
         mass, d_bias = torch.empty(code.width), torch.empty(code.width)
-        for factors, rows, out, sums in (values, d_output, d_decoder, mass), (d_values, x, d_encoder, d_bias):
-            _multiply(starts, tokens, factors, *_arrays(self.rounded("rows", rows), out.values))
-            numba_rows.row_sums(starts, factors, sums.numpy())
-        return Usage(torch.from_numpy(np.diff(starts)).float(), mass, d_bias)
+        for factors, sums in (values, mass), (d_values, d_bias):
+            numba_update.row_sums(*arrays(starts, factors, sums))
+        return Usage(starts.diff().float(), mass, d_bias)
 
-    def _project(self, gradient: Tensor, unit_rows: Tensor) -> None:
-        numba_rows.project(gradient.numpy(), unit_rows.numpy())
+    def settle(self, gradient: RowGradient, rows: Tensor) -> Tensor:
+        self.squared_norm(gradient, rows)
+        return gradient.values
+
+    def squared_norm(self, gradient: RowGradient, rows: Tensor) -> Tensor:
+        no_places, no_numbers, no_rows = torch.empty(0, dtype=torch.int64), torch.empty(0), torch.empty(0, 0)
+        *entries, sources = gradient.sums or (no_places, no_places.int(), no_numbers, no_rows)
+        sums = arrays(*entries, self.rounded("rows", sources, self.row_dtype))
+        extra = gradient.extra_by_row(len(rows)) or (no_places, no_rows)
+        radial, squares = no_numbers if gradient.radial is None else gradient.radial, torch.empty(len(rows))
+        block = block_rows(len(sums[1]), len(rows), sums[3])
+        numba_update.settle(
+            *sums, *arrays(*extra, radial, rows, gradient.values, squares), gradient.tangent, block
+        )
+        gradient.reset()
+        return squares.sum()
 
     def adam(
         self, rows: Tensor, gradient: RowGradient, mean: Tensor, square: Tensor, numbers: Tensor
     ) -> None:
-        numba_rows.adam(
-            *_arrays(rows, gradient.values, mean, square), tuple(numbers.numpy()), gradient.tangent
+        keeps = self.row_dtype == torch.bfloat16 and not rows.is_inference()
+        halves = self.scratch(
+            f"halves of {rows.data_ptr()}", len(rows) * keeps, rows.shape[1], torch.bfloat16
         )
+        numba_update.adam(
+            *arrays(rows, gradient.values, mean, square, halves), tuple(numbers.numpy()), gradient.tangent
+        )
+        if keeps:
+            self._updated[rows.data_ptr()] = rows, rows._version, halves

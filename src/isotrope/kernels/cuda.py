@@ -109,12 +109,7 @@ class TritonKernels(PortableKernels):
     def _per_row(
         self, mode: Any, gradient: RowGradient, rows: Tensor, out: Tensor | None, *adam: Tensor
     ) -> None:
-        places = extra = None
-        if gradient.extra:
-            which, extra = gradient.extra
-            places = which.new_full((len(rows),), -1).index_copy_(
-                0, which, torch.arange(len(which), device=self.device)
-            )
+        places, extra = gradient.extra_by_row(len(rows)) or (None, None)
         sums = gradient.sums or (None, None, None, gradient.values)
         triton_rows.row_gradient[len(rows),](
             rows, *sums, places, extra, gradient.radial, out, *(adam or [None] * 3), rows.shape[1],

@@ -5,7 +5,6 @@ from torch import Tensor
 
 from isotrope.kernels.gradient import RowGradient
 from isotrope.kernels.portable import PortableKernels, Usage
-from isotrope.kernels.product import linear
 
 
 class DenseKernels:
@@ -13,22 +12,10 @@ class DenseKernels:
 
     def __init__(self, sparse: PortableKernels) -> None:
         self.sparse = sparse
-        self.dtype = sparse.dtype
-
-    def _product(self, a: Tensor, b: Tensor, out: Tensor) -> Tensor:
-        """out = a @ b.T"""
-        a, b = a.to(self.dtype), b.to(self.dtype)
-        if self.dtype == torch.float32:
-            rows = self.sparse.chunk_rows(len(b))
-            for part, result in zip(a.split(rows), out.split(rows), strict=True):
-                result.copy_(linear(part, b))
-            return out
-        if out.dtype == self.dtype:
-            return torch.mm(a, b.T, out=out)
-        return out.copy_(torch.mm(a, b.T, out=self.sparse.scratch("product", *out.shape)))
+        self.dtype, self._product = sparse.code_dtype, sparse.product
 
     def positive(self, x: Tensor, encoder: Tensor, bias: Tensor, trimmed: bool = True) -> Tensor:
-        code = self.sparse.scratch("code", len(x), len(encoder))
+        code = self.sparse.scratch("code", len(x), len(encoder), self.dtype)
         start = 0
         for pre in self.sparse.pre_activations(x, encoder, bias):
             torch.clamp_min(pre, 0, out=code[start : start + len(pre)])
@@ -37,7 +24,7 @@ class DenseKernels:
 
     def spread(self, latents: Tensor, values: Tensor, width: int) -> Tensor:
         """From [tokens, k] tensors."""
-        code = self.sparse.scratch("code", len(values), width).zero_()
+        code = self.sparse.scratch("code", len(values), width, self.dtype).zero_()
         return code.scatter_add_(1, latents.long(), values.to(self.dtype))
 
     def decode(self, code: Tensor, decoder: Tensor) -> Tensor:
@@ -46,12 +33,14 @@ class DenseKernels:
     def reconstruct(
         self, code: Tensor, decoder: Tensor, target: Tensor, weights: Tensor, cost: Tensor
     ) -> tuple[Tensor, Tensor]:
-        decoder = self.sparse.rounded("weight", decoder)
+        decoder = self.sparse.rounded("weight", decoder, self.dtype)
         error = self._product(code, decoder.T, torch.empty_like(target)).sub_(target)
         return error, self.pull_back(code, decoder, error * weights, cost)
 
     def pull_back(self, code: Tensor, decoder: Tensor, d_output: Tensor, cost: Tensor) -> Tensor:
-        d_pre = self._product(d_output, decoder, self.sparse.scratch("d_pre", *code.shape))
+        d_pre = self._product(
+            d_output, decoder, self.sparse.scratch("d_pre", len(code), len(decoder), self.dtype)
+        )
         d_pre += cost.to(self.dtype)
         return torch.ops.aten.threshold_backward(d_pre, code, 0, grad_input=d_pre)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -28,6 +29,14 @@ class RowGradient:
         self.sums: RowSums | None = None
         self.extra: tuple[Tensor, Tensor] | None = None  # distinct row numbers, and what to add there
         self.radial: Tensor | None = None  # [width]
+
+    def extra_by_row(self, width: int) -> tuple[Tensor, Tensor] | None:
+        """Each row's place among the extra ones or −1, and those."""
+        if not self.extra:
+            return None
+        which, extra = self.extra
+        places = torch.arange(len(which), device=which.device)
+        return which.new_full((width,), -1).index_copy_(0, which, places), extra
 
     @cached_property
     def values(self) -> Tensor:

@@ -47,33 +47,51 @@ class PortableKernels:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype  # of the factors in products; sums and updates are float32
+        self.row_dtype = dtype  # of rows that are read at random
+        self.code_dtype = dtype  # of dense pre-activations and codes
         self._scratch: dict[str, Tensor] = {}
 
-    def scratch(self, name: str, rows: int, columns: int, dtype: torch.dtype | None = None) -> Tensor:
+    def scratch(self, name: str, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
         """A reused buffer. Fresh tensors this large cost a CPU more in page faults than in arithmetic."""
-        size, dtype = rows * columns, dtype or self.dtype
+        size = rows * columns * dtype.itemsize
         if self.device.type != "cpu":
             # There PyTorch's allocator reuses memory by itself.
             return torch.empty(rows, columns, dtype=dtype, device=self.device)
         if name not in self._scratch or len(self._scratch[name]) < size:
-            self._scratch[name] = self.zeros(size * dtype.itemsize // 4 + 1).view(dtype)
-        return self._scratch[name][:size].view(rows, columns)
+            self._scratch[name] = self.zeros(size // 4 + 1).view(torch.uint8)
+        return self._scratch[name][:size].view(dtype).view(rows, columns)
 
-    def rounded(self, name: str, matrix: Tensor) -> Tensor:
-        """The matrix in `dtype`, valid until the next use of that name."""
-        return matrix if matrix.dtype == self.dtype else self.scratch(name, *matrix.shape).copy_(matrix)
+    def rounded(self, name: str, matrix: Tensor, dtype: torch.dtype) -> Tensor:
+        """Valid until the next use of that name."""
+        return (
+            matrix
+            if matrix.dtype == dtype
+            else self.scratch(name, len(matrix), matrix.shape[1], dtype).copy_(matrix)
+        )
 
     def chunk_rows(self, columns: int) -> int:
-        return max(self.chunk_bytes // (columns * self.dtype.itemsize), 192)
+        return max(self.chunk_bytes // (columns * self.code_dtype.itemsize) // 16 * 16, 192)
 
     def zeros(self, *shape: int) -> Tensor:
         """Storage for weights and their optimiser state."""
         return torch.zeros(shape, device=self.device)
 
     def pre_activations(self, x: Tensor, encoder: Tensor, bias: Tensor) -> Iterator[Tensor]:
-        weight, bias = self.rounded("weight", encoder), bias.to(self.dtype)
-        for chunk in self.rounded("rows", x).split(self.chunk_rows(len(encoder))):
+        weight = self.rounded("weight", encoder, self.dtype)
+        for chunk in self.rounded("rows", x, self.dtype).split(self.chunk_rows(len(encoder))):
             yield linear(chunk, weight, bias)
+
+    def product(self, a: Tensor, b: Tensor, out: Tensor) -> Tensor:
+        """out = a @ b.T, all dense."""
+        a, b = a.to(self.dtype), b.to(self.dtype)
+        if self.dtype == torch.float32:
+            rows = self.chunk_rows(len(b))
+            for part, result in zip(a.split(rows), out.split(rows), strict=True):
+                result.copy_(linear(part, b))
+            return out
+        if out.dtype == self.dtype:
+            return torch.mm(a, b.T, out=out)
+        return out.copy_(torch.mm(a, b.T, out=self.scratch("product", len(a), len(b), self.dtype)))
 
     def top_k(self, x: Tensor, encoder: Tensor, bias: Tensor, k: int) -> SparseCode:
         """Each token's k largest pre-activations, as far as they are positive."""
@@ -139,12 +157,9 @@ class PortableKernels:
         if gradient.radial is not None:
             gradient.values.addcmul_(rows, gradient.radial[:, None])
         if gradient.tangent:
-            self._project(gradient.values, rows)
+            gradient.values.addcmul_(torch.linalg.vecdot(gradient.values, rows)[:, None], rows, value=-1)
         gradient.reset()
         return gradient.values
-
-    def _project(self, gradient: Tensor, unit_rows: Tensor) -> None:
-        gradient.addcmul_(torch.linalg.vecdot(gradient, unit_rows)[:, None], unit_rows, value=-1)
 
     def squared_norm(self, gradient: RowGradient, rows: Tensor) -> Tensor:
         # Row by row, because one float32 sum over millions of squares loses digits.

@@ -64,21 +64,31 @@ def _rounds_well(whitener: Whitener, moments: Moments, exact: Tensor) -> bool:
     )
 
 
+def _quantises_well(whitener: Whitener) -> bool:
+    """Fixed point adds the same noise in every direction, so the weak ones decide."""
+    from isotrope.kernels.fixed_point import typical_error
+
+    variances = whitener.variances[whitener.gains > 0]
+    spread = float(variances.mean() * variances.reciprocal().mean())
+    return typical_error(len(whitener.mean)) * spread**0.5 < ROUNDING_LIMIT
+
+
 class Transform:
     """`Whitener.whiten` for each side of a row, made ready for one device."""
 
     def __init__(self, space: Space, device: torch.device, dtype: torch.dtype) -> None:
-        self._dtype = dtype if space.rounds_well else torch.float32
+        safe = all(map(_quantises_well, space.whiteners)) if dtype == torch.int16 else space.rounds_well
+        dtype = dtype if safe else torch.float32
         self._sides = []
         for whitener in space.whiteners:
             rotates = not torch.equal(whitener.basis, torch.eye(len(whitener.basis), dtype=torch.float64))
-            matrix = packed(whitener.matrix.float().to(device), self._dtype) if rotates else None
+            matrix = packed(whitener.matrix.float().to(device), dtype) if rotates else None
             self._sides.append((whitener.mean.float().to(device), whitener.gains.float().to(device), matrix))
 
     def __call__(self, rows: Tensor) -> Tensor:
         columns = rows.split([len(mean) for mean, *_ in self._sides], 1)
         parts = [
-            (x - mean).mul_(gains) if matrix is None else linear((x - mean).to(self._dtype), matrix).float()
+            (x - mean).mul_(gains) if matrix is None else linear(x - mean, matrix).float()
             for x, (mean, gains, matrix) in zip(columns, self._sides, strict=True)
         ]
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]

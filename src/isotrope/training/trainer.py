@@ -28,7 +28,7 @@ STEPS_AHEAD = 32
 def memory_needed(recipe: Recipe, processes: int = 1) -> int:
     """Bytes: weights, gradients and two moments of both matrices, small buffers, and the auxiliary loss."""
     d, width = (recipe.d_in + recipe.d_out) // 2, -(-recipe.width // processes)
-    return d * width * (2 * 4 * 4 + 5) + d * min(width, MOST_REVIVED) * 20
+    return d * width * (2 * 4 * 4 + 10) + d * min(width, MOST_REVIVED) * 20
 
 
 class Trainer:

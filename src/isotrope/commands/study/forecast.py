@@ -16,7 +16,7 @@ from isotrope.config import EvalConfig
 from isotrope.devices import fast_dtype, pick_device
 from isotrope.errors import InputError
 from isotrope.evaluation.scoring import PROBE_METRICS
-from isotrope.kernels.product import linear
+from isotrope.kernels.product import linear, packed
 from isotrope.report.text import aligned
 from isotrope.storage import read_json
 from isotrope.study.plan import Plan, PlannedRun
@@ -157,8 +157,8 @@ def _fastest(action: Callable[[], torch.Tensor]) -> float:
 
 def _product_rate(device: torch.device, dtype: torch.dtype) -> float:
     size = 2048 if device.type == "cpu" else 8192
-    matrix = torch.ones(size, size, device=device, dtype=dtype)
-    return 2 * size**3 / _fastest(lambda: linear(matrix, matrix))
+    weight = packed(matrix := torch.ones(size, size, device=device), dtype)
+    return 2 * size**3 / _fastest(lambda: linear(matrix, weight))
 
 
 def _bandwidth(device: torch.device) -> float:

@@ -1,0 +1,59 @@
+"""Numba loops that turn rows into int8, and their products back into floats."""
+
+import numpy as np
+from numba import prange
+
+from isotrope.kernels.numba_rows import HUGE, ONE, TINY, ZERO, as_float, parallel, serial
+
+
+@parallel
+def quantise(
+    rows: np.ndarray,
+    limit: int,
+    offset: int,
+    integers: np.ndarray,
+    scales: np.ndarray,
+    squares: np.ndarray,
+    lost: np.ndarray,
+) -> None:
+    """rows ≈ scales·(integers − offset), with a scale for each row that keeps these within ±limit."""
+    for j in prange(len(rows)):
+        row, out = rows[j], integers[j]
+        # As integers, because LLVM does not vectorise a float maximum that has to respect NaN.
+        largest = np.int32(1 << 23)
+        for i in range(len(row)):
+            largest = max(largest, np.int32(np.float32(as_float(row[i])).view(np.int32) & 0x7FFFFFFF))
+        scales[j] = np.int32(largest).view(np.float32) / np.float32(limit)
+        factor, shift = min(ONE / scales[j], HUGE), np.float32(offset)
+        total, zeroed, filled = ZERO, ZERO, TINY
+        for i in range(len(row)):
+            rounded = np.rint(as_float(row[i]) * factor)
+            out[i] = np.int32(rounded + shift)
+            total += rounded * rounded
+            zeroed += ONE if (rounded == 0) & (as_float(row[i]) != 0) else ZERO
+            filled += ONE if as_float(row[i]) != 0 else ZERO
+        squares[j], lost[j] = total, zeroed / filled
+
+
+@serial
+def dequantise_row(
+    sums: np.ndarray, margin: float, scale: float, scales: np.ndarray, bias: np.ndarray, out: np.ndarray
+) -> None:
+    for i in range(len(out)):
+        out[i] = (np.float32(sums[i]) + margin) * scale * scales[i] + bias[i]
+
+
+@parallel
+def dequantise(
+    sums: np.ndarray,
+    margins: np.ndarray,
+    token_scales: np.ndarray,
+    latent_scales: np.ndarray,
+    bias: np.ndarray,
+) -> None:
+    """Turns sums of integers, held as int32 or float32, into float32 pre-activations, in place."""
+    for token in prange(len(sums)):
+        row, margin, scale = sums[token], margins[token], token_scales[token]
+        for i in range(len(row)):
+            pre = np.float32((np.float32(row[i]) + margin) * scale * latent_scales[i] + bias[i])
+            row[i] = pre.view(sums.dtype.type)

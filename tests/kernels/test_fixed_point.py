@@ -1,0 +1,69 @@
+from unittest.mock import patch
+
+import pytest
+import torch
+from helpers import make_trainer, needs_vnni
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from isotrope.kernels.fixed_point import FixedPoint, typical_error
+from isotrope.kernels.product import linear, packed
+from isotrope.training import space
+
+pytestmark = needs_vnni
+shapes = st.tuples(st.integers(0, 70), st.integers(1, 900), st.integers(1, 200))
+
+
+def by_columns(matrix):
+    return matrix.T.contiguous().T
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(shape=shapes, layouts=st.tuples(*[st.sampled_from([torch.clone, by_columns])] * 2))
+@example(shape=(19, 300, 9001), layouts=(by_columns, torch.clone))
+def test_16_bits_match_float64_at_any_shape_and_scale(shape, layouts):
+    torch.manual_seed(0)
+    a, b = (
+        torch.randn(rows, shape[2]) * 10 ** (span * torch.rand(rows, 1))
+        for rows, span in zip(shape, (-25, 9), strict=False)
+    )
+    found = linear(layouts[0](a), packed(layouts[1](b), torch.int16))
+    a, b = a.double(), b.double()
+    typical = typical_error(shape[2]) * a.norm(dim=1)[:, None] * b.norm(dim=1) / shape[2] ** 0.5
+    assert ((found - a @ b.T).abs() <= 6 * typical).all()
+
+
+@settings(max_examples=30, deadline=None, derandomize=True)
+@given(shapes)
+@example((3, 50, 9001))
+def test_8_bits_are_exact(shape):
+    torch.manual_seed(0)
+    a, b = (torch.randint(-127, 128, (rows, shape[2]), dtype=torch.int8) for rows in shape[:2])
+    first, sums = FixedPoint.of_bytes(a, torch.ones(len(a)), 0)
+    second, _ = FixedPoint.of_bytes(b, torch.ones(len(b)), 128)
+    found = first.times(second, torch.empty(shape[:2]), margins=-128 * sums)
+    assert torch.equal(found.double(), a.double() @ b.double().T)
+
+
+@pytest.mark.parametrize("layout", [torch.clone, by_columns])
+def test_extreme_rows(layout):
+    x, bias = torch.ones(6, 20_000), torch.tensor([1, -torch.inf])
+    x[1], x[2], x[3, 1:], x[4, 7], x[5, 7] = -1, 0, 0, torch.nan, torch.inf
+    found = linear(layout(x), packed(torch.ones(2, 20_000), torch.int16), bias)
+    torch.testing.assert_close(found[:4], x[:4].sum(1, keepdim=True) + bias, rtol=0.005, atol=0)
+    assert found[4:].isnan().all()
+
+
+def test_shapes_are_checked():
+    with pytest.raises(ValueError, match="do not match"):
+        linear(torch.ones(2, 63), packed(torch.ones(3, 64), torch.int16))
+
+
+@pytest.mark.parametrize(("weakest", "fixed"), [(0.1, True), (0.004, False)])
+def test_whitening_stays_in_float32_where_weak_directions_would_drown(weakest, fixed):
+    x = torch.randn(4096, 200) * torch.tensor([1.0] * 100 + [weakest] * 100)
+    with patch.object(space, "ROUNDING_LIMIT", 0.003):
+        trainer = make_trainer(x, "numba", torch.int16, k=2)
+    exact = trainer.space.whitener.whiten(x.double())
+    error = (trainer.whiten(x) - exact).norm() / exact.norm()
+    assert (1e-4 < error < 0.003) if fixed else error < 1e-4
