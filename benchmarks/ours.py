@@ -26,7 +26,8 @@ def start(batches, dtype, moments=None, **options):
 
 def product_rate(device, dtype):
     """Operations a second."""
-    x, weight = (torch.randn(rows, 768, device=device, dtype=dtype) for rows in (1024, 3072))
+    floats = dtype if dtype.is_floating_point else torch.float32
+    x, weight = (torch.randn(rows, 768, device=device, dtype=floats) for rows in (1024, 3072))
     ready = packed(weight, dtype)
     forms = (lambda x: linear(x, ready), lambda x: x @ weight.T)
     return 2 * 1024 * 768 * 3072 / min(median_seconds(form, [x] * 12) for form in forms)

@@ -39,18 +39,37 @@ def _pointers(context: Any, builder: Any, signature: Any, arguments: Any) -> lis
     ]
 
 
+def _fetch(builder: Any, words: Any, offset: Any, locality: int) -> None:
+    """Into the first-level cache at locality 3, and the second at 2. No address can fault."""
+    pointer = builder.bitcast(builder.gep(words, [offset]), _WORD.as_pointer())
+    kind = ir.FunctionType(ir.VoidType(), [pointer.type, *[_WORD] * 3])
+    prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(prefetch, [pointer, _WORD(0), _WORD(locality), _WORD(1)])
+
+
 @intrinsic
-def _tile(_context: Any, a: Any, b: Any, _stride: Any, _words: Any, out: Any, _width: Any, kind: Any) -> Any:
-    """out[8, 48] = 8 lanes of a's panel times 3 of b's, `stride` apart. In 8 bits, b's are unsigned."""
+def _fetch_tile_row(_context: Any, row: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        for j in range(TILE_PANELS):
+            _fetch(builder, *_pointers(context, builder, signature, arguments), _WORD(j * LANES), 2)
+
+    return types.void(row), generate
+
+
+@intrinsic
+def _tile(
+    _context: Any, a: Any, b: Any, _stride: Any, _words: Any, out: Any, _width: Any, later: Any, kind: Any
+) -> Any:
+    """out[8, 48] = 8 lanes of a's panel times 3 of b's, `stride` apart. In 8 bits, b's are unsigned.
+
+    Meanwhile a quarter of a panel, from `later` on, is fetched.
+    """
     name = "llvm.x86.avx512.vpdp" + ("wssd.512" if kind.dtype == types.int16 else "busd.512")
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        a, b, stride, words, out, width, _ = _pointers(context, builder, signature, arguments)
-        number, module = words.type, builder.module
-        multiply_add = cgutils.get_or_insert_function(module, ir.FunctionType(_VECTOR, [_VECTOR] * 3), name)
-        prefetch = cgutils.get_or_insert_function(
-            module, ir.FunctionType(ir.VoidType(), [a.type, *[_WORD] * 3]), "llvm.prefetch.p0"
-        )
+        a, b, stride, words, out, width, later, _ = _pointers(context, builder, signature, arguments)
+        number, function = words.type, ir.FunctionType(_VECTOR, [_VECTOR] * 3)
+        multiply_add = cgutils.get_or_insert_function(builder.module, function, name)
         sums = {
             place: cgutils.alloca_once_value(builder, _VECTOR(None))
             for place in np.ndindex(TILE_ROWS, TILE_PANELS)
@@ -62,8 +81,8 @@ def _tile(_context: Any, a: Any, b: Any, _stride: Any, _words: Any, out: Any, _w
             ]
             lanes = builder.gep(a, [at])
             for pointer, ahead in (lanes, 16), *((each, 8) for each in panels):
-                later = builder.gep(pointer, [number(ahead * LANES)])
-                builder.call(prefetch, [later, _WORD(0), _WORD(3), _WORD(1)])
+                _fetch(builder, pointer, number(ahead * LANES), 3)
+            _fetch(builder, later, builder.mul(loop.index, number(LANES // 4)), 2)
             vectors = [builder.load(_vector_at(builder, each), align=4) for each in panels]
             for i in range(TILE_ROWS):
                 word = builder.load(builder.gep(lanes, [number(i)]))
@@ -76,7 +95,7 @@ def _tile(_context: Any, a: Any, b: Any, _stride: Any, _words: Any, out: Any, _w
             place = _vector_at(builder, out, builder.mul(width, number(i)), number(j * LANES))
             builder.store(builder.load(total), place, align=4)
 
-    return types.void(a, b, types.int64, types.int64, out, types.int64, kind), generate
+    return types.void(a, b, types.int64, types.int64, out, types.int64, later, kind), generate
 
 
 @intrinsic
@@ -186,17 +205,24 @@ def product(
     length, strips = a.shape[1] // LANES, -(-len(out) // LANES)
     for first in range(0, length, MOST_WORDS):
         words = min(MOST_WORDS, length - first)
-        block = max(min(BLOCK_BYTES // (64 * words), 48) // TILE_PANELS, 1) * TILE_PANELS
-        for task in prange(-(-len(b) // block) * strips):
+        # Blocks of equal size, so that threads get equal work.
+        blocks = -(-len(b) // max(min(BLOCK_BYTES // (64 * words), 48), TILE_PANELS))
+        block = -(-len(b) // max(blocks * TILE_PANELS, 1)) * TILE_PANELS
+        for task in prange(-(-len(b) // max(block, 1)) * strips):
             # The index is unsigned, and would make floats of these.
             signed: Any = np.int64(task)
             start, strip = signed // strips * block, signed % strips
             sums = np.empty((LANES, LANES * block), np.int32)
+            quarter = strip * block // TILE_PANELS * 2  # of the next block's panels, one for each tile
             for panel in range(start, min(start + block, len(b)), TILE_PANELS):
                 for lane in range(0, LANES, TILE_ROWS):
+                    for row in range(strip * LANES + lane, min(strip * LANES + lane + TILE_ROWS, len(out))):
+                        _fetch_tile_row(out[row, panel * LANES :])
+                    later = b[min(start + block + quarter // 4 % block, len(b) - 1)]
+                    later, quarter = later[first * LANES + quarter % 4 * words * 4 :], quarter + 1
                     left, right = a[strip, first * LANES + lane :], b[panel, first * LANES :]
                     place = sums[lane, (panel - start) * LANES :]
-                    _tile(left, right, b.shape[1], words, place, sums.shape[1], kind)
+                    _tile(left, right, b.shape[1], words, place, sums.shape[1], later, kind)
             low, high = start * LANES, (start + block) * LANES
             for row in range(strip * LANES, min((strip + 1) * LANES, len(out))):
                 found, result = sums[row % LANES], out[row, low:high]
