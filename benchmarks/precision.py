@@ -36,5 +36,8 @@ paths = {
 }
 print_table(
     ["Path", "Seed 0", "1", "2"],
-    *([name, *(f"{explained_variance(seed, *path):.4f}" for seed in range(3))] for name, path in paths.items()),
+    *(
+        [name, *(f"{explained_variance(seed, *path):.4f}" for seed in range(3))]
+        for name, path in paths.items()
+    ),
 )

@@ -48,12 +48,14 @@ for d, width, k, size, dead in STEPS:
     # Too weak to win, yet positive as often as not.
     trainer.weights.encoder[:dead] *= 0.01
     trainer.idle[:dead] = 10**9
-    ours = median_seconds(step, batches[:8])
+    # Short steps are repeated more often, on both sides.
+    more = 24 if size * d * width < 10**9 else 0
+    ours = median_seconds(step, batches[: 8 + more])
     shape = {"width": width, "k": k, "dead": dead, "device": device.type, "reduced": dtype == torch.bfloat16}
     # At these densities, the others are the slower at every shape but the densest.
     only = "" if k > 500 or dead else "sparsify"
     peers = ask_peer(
-        "trainers", "trainer_steps.py", batches=[x.cpu() for x in batches[:3]], only=only, **shape
+        "trainers", "trainer_steps.py", batches=[x.cpu() for x in batches[: 3 + more]], only=only, **shape
     )
     floor = max(2 * size * d * (width + dead + d) / rate, 48 * d * width / speed)
     case = f"Step: d = {d}, {width:,} latents, k = {k}, batch {size:,}" + f", {dead:,} dead" * bool(dead)

@@ -14,7 +14,8 @@ from isotrope.kernels.portable import PortableKernels, Usage, float_keys
 from isotrope.kernels.screening import estimates
 
 # Below these, rescoring a shortlist costs more than the cheaper product saves.
-LATENTS_PER_LISTED, SHORTEST_SIDE = {torch.float32: 20, torch.bfloat16: 64, torch.int16: 64}, 256
+LATENTS_PER_LISTED = {torch.float32: 20, torch.bfloat16: 64, torch.int16: 64}
+FEWEST_TOKENS, SHORTEST_ROW = {torch.float32: 256, torch.bfloat16: 256, torch.int16: 512}, 256
 # In float32, estimates are raised by this many deviations of their error, so that they bound the truth.
 DEVIATIONS = 4.5
 DENSE_ABOVE = {torch.float32: 0.2, torch.bfloat16: 0.06, torch.int16: 0.11}
@@ -52,7 +53,7 @@ class CpuKernels(PortableKernels):
         return halves if fresh else super().rounded(name, matrix, dtype)
 
     def _screens(self, x: Tensor) -> bool:
-        return uses_onednn(self.device) and min(x.shape) >= SHORTEST_SIDE
+        return uses_onednn(self.device) and len(x) >= FEWEST_TOKENS[self.dtype] and x.shape[1] >= SHORTEST_ROW
 
     def top_k(self, x: Tensor, encoder: Tensor, bias: Tensor, k: int) -> SparseCode:
         """An int8 product draws up a shortlist, which is then scored in `dtype`."""
@@ -148,6 +149,10 @@ class CpuKernels(PortableKernels):
         for factors, sums in (values, mass), (d_values, d_bias):
             numba_update.row_sums(*arrays(starts, factors, sums))
         return Usage(starts.diff().float(), mass, d_bias)
+
+    def dense_usage(self, code: Tensor, d_pre: Tensor) -> Usage:
+        numba_update.column_sums(*arrays(code, d_pre, sums := torch.zeros(3, code.shape[1])))
+        return Usage(*sums)
 
     def settle(self, gradient: RowGradient, rows: Tensor) -> Tensor:
         self.squared_norm(gradient, rows)

@@ -24,5 +24,5 @@ class FixedPointKernels(CpuKernels):
             out = self.scratch("sums", len(chunk), len(encoder), torch.float32)
             yield self._fixed("first factor", chunk).times(weight, out, bias)
 
-    def product(self, a: Tensor, b: Tensor, out: Tensor) -> Tensor:
-        return self._fixed("first factor", a).times(self._fixed("second factor", b), out)
+    def product(self, a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None = None) -> Tensor:
+        return self._fixed("first factor", a).times(self._fixed("second factor", b), out, bias)

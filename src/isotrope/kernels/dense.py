@@ -38,10 +38,8 @@ class DenseKernels:
         return error, self.pull_back(code, decoder, error * weights, cost)
 
     def pull_back(self, code: Tensor, decoder: Tensor, d_output: Tensor, cost: Tensor) -> Tensor:
-        d_pre = self._product(
-            d_output, decoder, self.sparse.scratch("d_pre", len(code), len(decoder), self.dtype)
-        )
-        d_pre += cost.to(self.dtype)
+        d_pre = self.sparse.scratch("d_pre", len(code), len(decoder), self.dtype)
+        self._product(d_output, decoder, d_pre, cost)
         return torch.ops.aten.threshold_backward(d_pre, code, 0, grad_input=d_pre)
 
     def gradients(
@@ -55,5 +53,4 @@ class DenseKernels:
     ) -> Usage:
         self._product(d_pre.T, x.T, d_encoder.values)
         self._product(code.T, d_output.T, d_decoder.values)
-        d_bias, mass = d_pre.sum(0).float(), code.sum(0).float()
-        return Usage(torch.sign(code, out=d_pre).sum(0).float(), mass, d_bias)
+        return self.sparse.dense_usage(code, d_pre)

@@ -51,7 +51,7 @@ def _fetch(builder: Any, words: Any, offset: Any, locality: int) -> None:
 def _fetch_tile_row(_context: Any, row: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         for j in range(TILE_PANELS):
-            _fetch(builder, *_pointers(context, builder, signature, arguments), _WORD(j * LANES), 2)
+            _fetch(builder, _pointers(context, builder, signature, arguments)[0], _WORD(j * LANES), 2)
 
     return types.void(row), generate
 

@@ -3,7 +3,9 @@
 import numpy as np
 from numba import prange
 
-from isotrope.kernels.numba_rows import ONE, TINY, ZERO, add_block, dot, parallel, serial
+from isotrope.kernels.numba_rows import ONE, TINY, ZERO, add_block, as_float, dot, parallel, serial
+
+COLUMNS = 1024  # whose sums stay in a core's first cache
 
 
 @parallel
@@ -35,6 +37,20 @@ def by_latent(
                     own[latents[j]] += 1
                     tokens[place], sorted_values[place], sorted_d_pre[place] = token, values[j], d_pre[j]
     return starts, tokens, sorted_values, sorted_d_pre
+
+
+@parallel
+def column_sums(code: np.ndarray, d_pre: np.ndarray, sums: np.ndarray) -> None:
+    """Adds a dense code's `Usage` to sums [3, width]."""
+    for block in prange(-(-code.shape[1] // COLUMNS)):
+        own = slice(block * COLUMNS, (block + 1) * COLUMNS)
+        counts, mass, d_bias = sums[0, own], sums[1, own], sums[2, own]
+        for token in range(len(code)):
+            values, gradients = code[token, own], d_pre[token, own]
+            for i in range(len(values)):
+                counts[i] += ONE if values[i] > 0 else ZERO
+                mass[i] += as_float(values[i])
+                d_bias[i] += as_float(gradients[i])
 
 
 @parallel

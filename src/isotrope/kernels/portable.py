@@ -81,17 +81,17 @@ class PortableKernels:
         for chunk in self.rounded("rows", x, self.dtype).split(self.chunk_rows(len(encoder))):
             yield linear(chunk, weight, bias)
 
-    def product(self, a: Tensor, b: Tensor, out: Tensor) -> Tensor:
-        """out = a @ b.T, all dense."""
+    def product(self, a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None = None) -> Tensor:
+        """out = a @ b.T + bias, all dense."""
         a, b = a.to(self.dtype), b.to(self.dtype)
         if self.dtype == torch.float32:
             rows = self.chunk_rows(len(b))
             for part, result in zip(a.split(rows), out.split(rows), strict=True):
-                result.copy_(linear(part, b))
+                result.copy_(linear(part, b, bias))
             return out
-        if out.dtype == self.dtype:
-            return torch.mm(a, b.T, out=out)
-        return out.copy_(torch.mm(a, b.T, out=self.scratch("product", len(a), len(b), self.dtype)))
+        room = out if out.dtype == self.dtype else self.scratch("product", len(a), len(b), self.dtype)
+        out.copy_(torch.mm(a, b.T, out=room))
+        return out if bias is None else out.add_(bias.to(out.dtype))
 
     def top_k(self, x: Tensor, encoder: Tensor, bias: Tensor, k: int) -> SparseCode:
         """Each token's k largest pre-activations, as far as they are positive."""
@@ -149,6 +149,11 @@ class PortableKernels:
         d_decoder.values.copy_(by_latent.times(d_output))
         d_encoder.values.copy_(by_latent.with_values(d_pre[order]).times(x))
         return Usage(*map(code.per_latent, ((code.values > 0).float(), code.values, d_pre)))
+
+    def dense_usage(self, code: Tensor, d_pre: Tensor) -> Usage:
+        """Of [tokens, width] tensors. `d_pre` is spent."""
+        d_bias, mass = d_pre.sum(0).float(), code.sum(0).float()
+        return Usage(torch.sign(code, out=d_pre).sum(0).float(), mass, d_bias)
 
     def settle(self, gradient: RowGradient, rows: Tensor) -> Tensor:
         """The whole gradient of the weights `rows`, as a matrix."""
