@@ -15,7 +15,7 @@ from isotrope.kernels.cpu import CpuKernels
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("store")
 parser.add_argument("--arch", default="topk")
-parser.add_argument("--seeds", type=int, default=16)
+parser.add_argument("--seeds", type=int, default=12)
 args = parser.parse_args()
 options = {"arch": args.arch, "width": 3072, "k" if args.arch == "topk" else "l0": 32, "tokens": 409_600}
 
@@ -29,7 +29,7 @@ def explained_variance(seed, precision):
 
 
 def over_seeds(precision, shortlist):
-    with contextlib.nullcontext() if shortlist else patch.object(CpuKernels, "_screens", return_value=False):
+    with contextlib.nullcontext() if shortlist else patch.object(CpuKernels, "_screens", lambda *_: False):
         return np.array([explained_variance(seed, precision) for seed in range(args.seeds)])
 
 

@@ -4,8 +4,11 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from isotrope.activations.tap import Tap
 from isotrope.browser.observations import BEFORE, BINS_PER_OCTAVE, Examples, Observations
@@ -25,31 +28,40 @@ class _Speller:
             lambda *ids: tokenizer.decode([*anchor, *ids], clean_up_tokenization_spaces=False)[skip:]
         )
 
-    def context(self, ids: list[int], values: list[float]) -> list[list[Any]]:
-        """Texts and activations. Tokens that split a character are joined, at their largest activation."""
+    def _joined(self, ids: list[int], values: list[float]) -> list[list[Any]]:
+        """Tokens that split a character become one, at their largest activation."""
         texts: list[str] = []
         shades: list[float] = []
         run: list[int] = []
         for token, value in zip(ids, values, strict=True):
-            if token < 0:
-                continue
             if run and texts[-1].endswith("\ufffd") and len(run) < 4:
                 run.append(token)
-                texts[-1], shades[-1] = self.spell(*run), max(shades[-1], _short(value))
+                texts[-1], shades[-1] = self.spell(*run), max(shades[-1], value)
             else:
                 run = [token]
                 texts.append(self.spell(token))
-                shades.append(_short(value))
+                shades.append(value)
         return [texts, shades]
 
-    def examples(self, examples: Examples, latent: int) -> list[list[list[Any]]]:
-        priority, order = examples.priority[latent].sort(descending=True)
-        order = order[priority > 0]
-        return list(
-            map(
-                self.context, examples.tokens[latent, order].tolist(), examples.values[latent, order].tolist()
-            )
+    def examples(self, examples: Examples, latents: slice) -> list[list[list[Any]]]:
+        """Each latent's contexts, as their texts and activations."""
+        priority, order = examples.priority[latents].sort(descending=True)
+        ids, values = (
+            each[latents].take_along_dim(order[..., None], 1)[priority > 0].cpu().numpy()
+            for each in (examples.tokens, examples.values)
         )
+        distinct, places = np.unique(ids.clip(0), return_inverse=True)
+        words = list(map(self.spell, distinct.tolist()))
+        texts, shades = np.array(words, object)[places], np.zeros(ids.shape, object)
+        shades[values != 0] = list(map(_short, values[values != 0].tolist()))
+        splits: Any = np.array([word.endswith("\ufffd") for word in words], bool)[places].any(1)
+        contexts = (
+            self._joined(ids[i, inside].tolist(), shades[i, inside].tolist())
+            if splits[i]
+            else [texts[i, inside].tolist(), shades[i, inside].tolist()]
+            for i, inside in enumerate(ids >= 0)
+        )
+        return [list(islice(contexts, count)) for count in (priority > 0).sum(1).tolist()]
 
 
 def _short(value: float) -> float:
@@ -87,7 +99,8 @@ def _write_latents(
     sae, rows = seen.sae, []
     promotes, (neighbours, cosines) = promoted(sae, model, PROMOTED), nearest(sae, sae, NEIGHBOURS + 1)
     for first in range(0, sae.width, LATENTS_PER_FILE):
-        details = []
+        details, own = [], slice(first, first + LATENTS_PER_FILE)
+        top, sampled = speller.examples(seen.top, own), speller.examples(seen.sampled, own)
         for latent in range(first, min(first + LATENTS_PER_FILE, sae.width)):
             counts, priority = seen.histogram[latent].tolist(), seen.top.priority[latent]
             used = [i for i, count in enumerate(counts) if count] or [0]
@@ -98,8 +111,8 @@ def _write_latents(
             near = zip(neighbours[latent], cosines[latent], strict=True)
             details.append(
                 {
-                    "top": speller.examples(seen.top, latent),
-                    "sampled": speller.examples(seen.sampled, latent),
+                    "top": top[latent - first],
+                    "sampled": sampled[latent - first],
                     "counts": counts[used[0] : used[-1] + 1],
                     "edges": list(map(_short, edges)),
                     "promotes": words,

@@ -8,6 +8,7 @@ import matplotlib
 import numpy as np
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
+from mpl_toolkits.mplot3d.art3d import Poly3DCollection
 
 from isotrope.report.style import drawing
 from isotrope.simulation.landscape import Landscape
@@ -30,17 +31,11 @@ def draw(path: Path, landscapes: Sequence[Landscape], height: str, colour: str, 
     with drawing(path, 10, 4.4, dpi=200) as figure:
         panels: Any = figure.subplots(1, 2, subplot_kw={"projection": "3d"})
         for axes, title, z, values in zip(panels, _TITLES, heights, colours, strict=True):
-            axes.plot_surface(
-                first,
-                second,
-                z,
-                facecolors=scale.to_rgba(values),
-                rstride=1,
-                cstride=1,
-                shade=False,
-                antialiased=False,
-                linewidth=0,
-            )
+            # What plot_surface draws, without its Python loop over the faces.
+            points = np.stack([first, second, z], -1)
+            corners = points[:-1, :-1], points[:-1, 1:], points[1:, 1:], points[1:, :-1]
+            faces, shades = np.stack(corners, 2).reshape(-1, 4, 3), scale.to_rgba(values[:-1, :-1].ravel())
+            axes.add_collection3d(Poly3DCollection(faces, facecolors=shades, antialiased=False, linewidth=0))
             axes.view_init(elev=40, azim=10)
             axes.set_box_aspect((1, 1, 0.5), zoom=0.97)
             axes.set(xlabel="θ₀", ylabel="θ₁", zlim=(heights.min(), heights.max()))
