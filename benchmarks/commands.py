@@ -1,10 +1,11 @@
-"""Each command beside its Python function, on a small input and a larger one, with Pythia-70m."""
+"""Each command beside its Python function, on a small input and a larger one, with Pythia-70m, on a CPU."""
 
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+from floors import product_seconds
 from harness import print_table, timed
 
 import isotrope
@@ -49,11 +50,20 @@ def by_function(name, operands, options):
     )
 
 
+def floor(*job):
+    return product_seconds(lambda: by_function(*job))
+
+
+def seconds(run):
+    return lambda *job: timed(lambda: run(*job))[0]
+
+
 rows = {}
 for scale in 1, 5:
-    for run in by_command, by_function:
+    # The floor's run comes first, so that the function's pays for no import.
+    for measure in floor, seconds(by_function), seconds(by_command):
         with tempfile.TemporaryDirectory() as root:
             for job in jobs(Path(root), scale):
-                rows.setdefault(job[0], []).append(f"{timed(lambda run=run, job=job: run(*job))[0]:.1f}")
-header = ["Seconds", "Small: command", "function", "Large: command", "function"]
+                rows.setdefault(job[0], []).append(f"{measure(*job):.1f}")
+header = ["Seconds", "Small: floor", "function", "command", "Large: floor", "function", "command"]
 print_table(header, *([f"`{name}`", *times] for name, times in rows.items()))

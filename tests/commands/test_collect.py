@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import pytest
 import torch
 from helpers import CPU, contents
@@ -5,6 +7,7 @@ from tiny import write_rows
 
 import isotrope
 from isotrope import InputError
+from isotrope.activations import mixed_precision
 from isotrope.activations.from_model import ModelSource
 from isotrope.activations.tap import Tap
 from isotrope.commands import collect as module
@@ -46,6 +49,15 @@ def test_resumes_to_the_same_store(tmp_path, source, monkeypatch):
         for each in (whole, cut)
     )
     assert a == b
+
+
+def test_a_store_continued_on_other_hardware_reports_its_worst_precision(tmp_path, source, monkeypatch):
+    monkeypatch.setattr(mixed_precision, "fast_dtype", lambda _: torch.float32)
+    with monkeypatch.context() as patch, pytest.raises(InputError):
+        patch.setattr(module, "write_shard", Mock(side_effect=InputError("no space")))
+        isotrope.collect(**source, tokens="5k", out=tmp_path)
+    monkeypatch.setattr(mixed_precision, "fast_dtype", lambda _: torch.bfloat16)
+    assert isotrope.collect(**source, tokens="5k", out=tmp_path).provenance.precision == "bfloat16"
 
 
 def test_short_data_is_not_repeated(tmp_path, source):

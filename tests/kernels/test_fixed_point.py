@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from unittest.mock import patch
 
 import pytest
@@ -52,6 +55,18 @@ def test_extreme_rows(layout):
     found = linear(layout(x), packed(torch.ones(2, 20_000), torch.int16), bias)
     torch.testing.assert_close(found[:4], x[:4].sum(1, keepdim=True) + bias, rtol=0.005, atol=0)
     assert found[4:].isnan().all()
+
+
+def test_pytorchs_thread_count_holds():
+    script = """import numba, torch
+from isotrope.kernels.product import packed
+torch.set_num_threads(1)
+packed(torch.ones(3, 3), torch.int16)
+print(numba.get_num_threads(), torch.get_num_threads())"""
+    found = subprocess.check_output(
+        [sys.executable, "-c", script], env=os.environ | {"NUMBA_NUM_THREADS": "2"}
+    )
+    assert found.split() == [b"1", b"1"]
 
 
 def test_shapes_are_checked():

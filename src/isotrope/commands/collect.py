@@ -74,6 +74,9 @@ class _Writer:
                 "exclusion": asdict(self.source.exclusion),
             }
             self.folder.update(config=config.as_json(), **description, shards=0, chunks=0, counts={})
+        elif self.source.provenance.precision_error > self.folder.record["provenance"]["precision_error"]:
+            # Continued on other hardware, a store is as good as its worst part.
+            self.folder.update(provenance=asdict(self.source.provenance))
         self.counts, self.chunk = TokenCounts(**self.folder.record["counts"]), self.folder.record["chunks"]
         self.done = self.counts.kept == self.tokens
         self._chunks = shared_chunks(

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from numba import njit, prange
 
 from isotrope.evaluation.tasks import Problem
-from isotrope.kernels import kernels_for
+from isotrope.kernels.numba_rows import match_threads
 
 EPOCHS = 20
 # The batch size decides how biased SCR's probe gets, so it is part of the metric.
@@ -25,8 +24,7 @@ def train_probes(
     x: np.ndarray, problems: Sequence[tuple[Problem, Problem]], rng: np.random.Generator
 ) -> list[Probe]:
     """One probe per (training, test) problem, each from the first epoch with the best test accuracy."""
-    # This ties Numba's threads to PyTorch's.
-    kernels_for(torch.device("cpu"), torch.float32)
+    match_threads()
     rows = np.pad(x, ((0, 0), (0, 1)), constant_values=1).astype(np.float32)
     initial = (rng.uniform(-1, 1, (len(problems), rows.shape[1])) / np.sqrt(x.shape[1])).astype(np.float32)
     sizes = np.array([len(train.texts) for train, _ in problems])

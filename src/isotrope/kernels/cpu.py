@@ -34,10 +34,7 @@ class CpuKernels(PortableKernels):
         self.dense_above = DENSE_ABOVE[dtype]
         # By address: weights that `adam` updated, their version then, and their bfloat16 copy.
         self._updated: dict[int, tuple[Tensor, int, Tensor]] = {}
-        threads = torch.get_num_threads()
-        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-        # Both share one OpenMP pool, whose size Numba resets when it starts.
-        torch.set_num_threads(threads)
+        numba_rows.match_threads()
 
     def zeros(self, *shape: int) -> Tensor:
         # NumPy asks for huge pages, which speeds up reading rows at random. Rows start on a cache line.
@@ -174,12 +171,10 @@ class CpuKernels(PortableKernels):
     def adam(
         self, rows: Tensor, gradient: RowGradient, mean: Tensor, square: Tensor, numbers: Tensor
     ) -> None:
-        keeps = self.row_dtype == torch.bfloat16 and not rows.is_inference()
-        halves = self.scratch(
-            f"halves of {rows.data_ptr()}", len(rows) * keeps, rows.shape[1], torch.bfloat16
-        )
+        halves = torch.empty(0, 0, dtype=torch.bfloat16)
+        if self.row_dtype == torch.bfloat16 and not rows.is_inference():
+            halves = self.scratch(f"halves of {rows.data_ptr()}", len(rows), rows.shape[1], torch.bfloat16)
+            self._updated[rows.data_ptr()] = rows, rows._version, halves
         numba_update.adam(
             *arrays(rows, gradient.values, mean, square, halves), tuple(numbers.numpy()), gradient.tangent
         )
-        if keeps:
-            self._updated[rows.data_ptr()] = rows, rows._version, halves

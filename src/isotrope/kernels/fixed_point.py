@@ -13,7 +13,7 @@ from torch import Tensor
 
 from isotrope.kernels import numba_fixed
 from isotrope.kernels.numba_fixed import LANES, TILE_PANELS
-from isotrope.kernels.numba_rows import arrays
+from isotrope.kernels.numba_rows import arrays, match_threads
 
 Room = Callable[[int, int, torch.dtype], Tensor]
 
@@ -42,6 +42,7 @@ class FixedPoint:
     @classmethod
     def of(cls, matrix: Tensor, room: Room = _fresh) -> Self:
         """In 16 bits."""
+        match_threads()
         panels, scales = _panels(len(matrix), 2 * matrix.shape[1], room), np.empty(len(matrix), np.float32)
         if matrix.T.is_contiguous():
             numba_fixed.pack_columns(*arrays(matrix.T.float()), panels, scales)

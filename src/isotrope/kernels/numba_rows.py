@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numba
 import numpy as np
 import torch
 from llvmlite import ir
@@ -16,6 +17,15 @@ ZERO, ONE = np.float32(0), np.float32(1)
 TINY, HUGE = np.float32(1e-30), np.float32(1e38)
 # A block of rows this large stays in a core's own cache. It pays if each output uses this many of them.
 BLOCK_BYTES, LEAST_PER_BLOCK = 800_000, 6
+
+
+def match_threads() -> None:
+    """Give Numba as many threads as PyTorch has."""
+    threads = torch.get_num_threads()
+    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+    # Both share one OpenMP pool, whose size Numba resets when it starts.
+    if torch.get_num_threads() != threads:
+        torch.set_num_threads(threads)
 
 
 def arrays(*tensors: torch.Tensor) -> list[np.ndarray]:
