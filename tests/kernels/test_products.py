@@ -1,3 +1,4 @@
+import weakref
 from unittest.mock import patch
 
 import pytest
@@ -51,3 +52,6 @@ def test_adams_bfloat16_copy_is_pytorchs_and_never_stale():
     assert torch.equal(kept, rows.bfloat16())
     rows[3:5] *= 2
     assert torch.equal(kernels.rounded("one", rows, torch.bfloat16), rows.bfloat16())
+    copy = weakref.ref(kept)
+    del rows, kept
+    assert copy() is None

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from isotrope.kernels import SparseCode, screening
 from isotrope.kernels.product import linear, packed
+from isotrope.sae import SAE, Relu, TopK
 
 
 @st.composite
@@ -118,3 +119,13 @@ def test_massive_entries_hide_no_latent(side):
     (x, encoder)[side][:9, 0], (x, encoder)[1 - side][:, 0] = (500, 30)[side], 0
     found = make_kernels("numba").positive(x, encoder, bias).to_dense()
     torch.testing.assert_close(found, (x @ encoder.T + bias).relu(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+@pytest.mark.parametrize("rule", [TopK(8), Relu()])
+def test_an_sae_of_any_type_is_screened_rightly(dtype, rule):
+    encoder, x = torch.randn(256, 2048) / 16, torch.randn(512, 256).to(dtype)
+    sae = SAE(rule, encoder, torch.randn(2048) / 4 - 2.5, encoder.T, torch.zeros(256)).to(dtype)
+    found = sae.encode(x, sparse=True).to_dense()
+    expected = rule.activate(x.float() @ sae.W_enc.float() + sae.b_enc.float())
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)

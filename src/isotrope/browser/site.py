@@ -51,7 +51,7 @@ class _Speller:
             for each in (examples.tokens, examples.values)
         )
         distinct, places = np.unique(ids.clip(0), return_inverse=True)
-        words = list(map(self.spell, distinct.tolist()))
+        places, words = places.reshape(ids.shape), list(map(self.spell, distinct.tolist()))
         texts, shades = np.array(words, object)[places], np.zeros(ids.shape, object)
         shades[values != 0] = list(map(_short, values[values != 0].tolist()))
         splits: Any = np.array([word.endswith("\ufffd") for word in words], bool)[places].any(1)

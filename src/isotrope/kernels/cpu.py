@@ -4,12 +4,14 @@ import numba
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from isotrope.devices import uses_onednn
 from isotrope.kernels import numba_rows, numba_select, numba_update
 from isotrope.kernels.code import SparseCode
 from isotrope.kernels.gradient import RowGradient, RowSums
-from isotrope.kernels.numba_rows import arrays, block_rows
+from isotrope.kernels.numba_rows import block_rows
+from isotrope.kernels.numba_tools import arrays, match_threads
 from isotrope.kernels.portable import PortableKernels, Usage, float_keys
 from isotrope.kernels.screening import estimates
 
@@ -32,9 +34,9 @@ class CpuKernels(PortableKernels):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
         self.dense_above = DENSE_ABOVE[dtype]
-        # By address: weights that `adam` updated, their version then, and their bfloat16 copy.
-        self._updated: dict[int, tuple[Tensor, int, Tensor]] = {}
-        numba_rows.match_threads()
+        # For weights that `adam` updated: their version then, and their bfloat16 copy.
+        self._copies = WeakTensorKeyDictionary()
+        match_threads()
 
     def zeros(self, *shape: int) -> Tensor:
         # NumPy asks for huge pages, which speeds up reading rows at random. Rows start on a cache line.
@@ -44,10 +46,12 @@ class CpuKernels(PortableKernels):
         return torch.from_numpy(storage[start : start + size].reshape(shape))
 
     def rounded(self, name: str, matrix: Tensor, dtype: torch.dtype) -> Tensor:
-        rows, version, halves = self._updated.get(matrix.data_ptr(), (None, 0, matrix))
-        # PyTorch raises the version at any change in place.
-        fresh = rows is matrix and version == matrix._version and dtype == halves.dtype
-        return halves if fresh else super().rounded(name, matrix, dtype)
+        if dtype == torch.bfloat16 and matrix in self._copies:
+            version, halves = self._copies[matrix]
+            # PyTorch raises the version when it changes a tensor in place. Numba does not.
+            if version == matrix._version:
+                return halves
+        return super().rounded(name, matrix, dtype)
 
     def _screens(self, x: Tensor) -> bool:
         return uses_onednn(self.device) and len(x) >= FEWEST_TOKENS[self.dtype] and x.shape[1] >= SHORTEST_ROW
@@ -58,7 +62,7 @@ class CpuKernels(PortableKernels):
         listed = k + k // (4 if exact else 8) + 8
         if len(encoder) < LATENTS_PER_LISTED[self.dtype] * listed or not self._screens(x):
             return super().top_k(x, encoder, bias, k)
-        rows = self.rounded("weight", encoder, self.row_dtype)
+        x, bias, rows = x.float(), bias.float(), self.rounded("weight", encoder, self.row_dtype)
         parts = (self._top_k(pre, listed) for pre in estimates(self, x, rows, bias, DEVIATIONS * exact))
         bounds, shortlist = (torch.cat(each) for each in zip(*parts, strict=True))
         listing = SparseCode.from_rows(shortlist, bounds, len(encoder))
@@ -73,7 +77,7 @@ class CpuKernels(PortableKernels):
     def positive(self, x: Tensor, encoder: Tensor, bias: Tensor, trimmed: bool = True) -> SparseCode:
         if self.dtype != torch.float32 or not self._screens(x):
             return super().positive(x, encoder, bias)
-        parts = []
+        x, encoder, bias, parts = x.float(), encoder.float(), bias.float(), []
         for pre in estimates(self, x, encoder, bias, DEVIATIONS):
             parts.append(self._positive(pre))
             if len(parts[-1][1]) * LATENTS_PER_LISTED[self.dtype] > pre.numel():
@@ -152,10 +156,14 @@ class CpuKernels(PortableKernels):
         return Usage(*sums)
 
     def settle(self, gradient: RowGradient, rows: Tensor) -> Tensor:
-        self.squared_norm(gradient, rows)
+        self._settle(gradient, rows)
         return gradient.values
 
     def squared_norm(self, gradient: RowGradient, rows: Tensor) -> Tensor:
+        return self._settle(gradient, rows).sum()
+
+    def _settle(self, gradient: RowGradient, rows: Tensor) -> Tensor:
+        """Returns each row's squared norm."""
         no_places, no_numbers, no_rows = torch.empty(0, dtype=torch.int64), torch.empty(0), torch.empty(0, 0)
         *entries, sources = gradient.sums or (no_places, no_places.int(), no_numbers, no_rows)
         sums = arrays(*entries, self.rounded("rows", sources, self.row_dtype))
@@ -166,15 +174,19 @@ class CpuKernels(PortableKernels):
             *sums, *arrays(*extra, radial, rows, gradient.values, squares), gradient.tangent, block
         )
         gradient.reset()
-        return squares.sum()
+        return squares
 
     def adam(
         self, rows: Tensor, gradient: RowGradient, mean: Tensor, square: Tensor, numbers: Tensor
     ) -> None:
         halves = torch.empty(0, 0, dtype=torch.bfloat16)
         if self.row_dtype == torch.bfloat16 and not rows.is_inference():
-            halves = self.scratch(f"halves of {rows.data_ptr()}", len(rows), rows.shape[1], torch.bfloat16)
-            self._updated[rows.data_ptr()] = rows, rows._version, halves
+            if rows in self._copies:
+                halves = self._copies[rows][1]
+            else:
+                room = self.zeros(rows.numel() // 2 + 1).view(torch.bfloat16)
+                halves = room[: rows.numel()].view(rows.shape)
+            self._copies[rows] = rows._version, halves
         numba_update.adam(
             *arrays(rows, gradient.values, mean, square, halves), tuple(numbers.numpy()), gradient.tangent
         )

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from isotrope.kernels import numba_fixed
 from isotrope.kernels.numba_fixed import LANES, TILE_PANELS
-from isotrope.kernels.numba_rows import arrays, match_threads
+from isotrope.kernels.numba_tools import arrays, match_threads
 
 Room = Callable[[int, int, torch.dtype], Tensor]
 
@@ -61,10 +61,12 @@ class FixedPoint:
         self, other: Self, out: Tensor, bias: Tensor | None = None, margins: Tensor | None = None
     ) -> Tensor:
         """out = self @ other.T + bias, with a margin added to each row's integer sums. All are float32."""
-        bias = out.new_zeros(out.shape[1]) if bias is None else bias
+        bias = out.new_zeros(out.shape[1]) if bias is None else bias.float()
         # The loops check no bounds.
         if (*out.shape, len(bias), self.length) != (len(self.scales), *[len(other.scales)] * 2, other.length):
             raise ValueError("the shapes of a product do not match")
+        if out.dtype != torch.float32:
+            raise ValueError("the output of a product must be float32")
         shifts = arrays(out.new_zeros(len(out)) if margins is None else margins, bias)
         left, right = (self.panels, self.scales, shifts[0]), (other.panels, other.scales, shifts[1])
         numba_fixed.product(*left, *right, out.numpy(), np.empty(0, self.kind))
@@ -73,5 +75,5 @@ class FixedPoint:
     def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """x @ self.T + bias"""
         rows = x.reshape(-1, x.shape[-1])
-        out = self.of(rows).times(self, torch.empty(len(rows), len(self.scales)), bias)
+        out = self.of(rows).times(self, _fresh(len(rows), len(self.scales), torch.float32), bias)
         return out.view(*x.shape[:-1], len(self.scales))

@@ -12,16 +12,18 @@ from numba import prange, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from isotrope.kernels.numba_quantise import dequantise_row
-from isotrope.kernels.numba_rows import HUGE, parallel, serial
+from isotrope.kernels.numba_quantise import dequantised
+from isotrope.kernels.numba_tools import parallel, serial
 
 LANES = 16
 # A tile's 24 sums and its operands fill the 32 registers.
 TILE_ROWS, TILE_PANELS = 8, 3
-# So much of the second factor stays in a core's own cache while the first streams past it.
-BLOCK_BYTES, MOST_WORDS = 400_000, 2048
-# Each row is scaled to this norm, so by Cauchy and Schwarz no sum can overflow.
+# So much of the second factor, and of the sums, stays in a core's own cache while the first streams past.
+RESIDENT_BYTES, MOST_PANELS, MOST_WORDS = 400_000, 48, 2048
+# Each row is scaled to this norm. Any entry then fits in 16 bits and, by Cauchy and Schwarz, any sum in 32.
 NORM = 32_700
+# For rows of zeros. Its reciprocal is not subnormal, which would be slow.
+LARGEST_FACTOR = np.float32(1e35)
 _WORD = ir.IntType(32)
 _VECTOR = ir.VectorType(_WORD, LANES)
 
@@ -129,7 +131,7 @@ def _fill_panel(integers: np.ndarray, panel: np.ndarray) -> None:
 def _factor(squares: float) -> np.float32:
     """It is NaN or 0 for a row that is not finite, whose results are then NaN."""
     factor = NORM / np.sqrt(squares)
-    return HUGE if factor > HUGE else np.float32(factor)
+    return LARGEST_FACTOR if factor > LARGEST_FACTOR else np.float32(factor)
 
 
 @parallel
@@ -206,7 +208,7 @@ def product(
     for first in range(0, length, MOST_WORDS):
         words = min(MOST_WORDS, length - first)
         # Blocks of equal size, so that threads get equal work.
-        blocks = -(-len(b) // max(min(BLOCK_BYTES // (64 * words), 48), TILE_PANELS))
+        blocks = -(-len(b) // min(RESIDENT_BYTES // (4 * LANES * words), MOST_PANELS))
         block = -(-len(b) // max(blocks * TILE_PANELS, 1)) * TILE_PANELS
         for task in prange(-(-len(b) // max(block, 1)) * strips):
             # The index is unsigned, and would make floats of these.
@@ -235,4 +237,6 @@ def product(
                     for i in range(len(held)):
                         held[i] = found[i]
                 else:
-                    dequantise_row(found, margins[row], a_scales[row], b_scales[low:], bias[low:], result)
+                    margin, scale, scales, shifts = margins[row], a_scales[row], b_scales[low:], bias[low:]
+                    for i in range(len(result)):
+                        result[i] = dequantised(found[i], margin, scale, scales[i], shifts[i])

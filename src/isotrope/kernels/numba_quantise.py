@@ -1,9 +1,13 @@
 """Numba loops that turn rows into int8, and their products back into floats."""
 
+from typing import Any
+
 import numpy as np
 from numba import prange
 
-from isotrope.kernels.numba_rows import HUGE, ONE, TINY, ZERO, as_float, parallel, serial
+from isotrope.kernels.numba_tools import ONE, TINY, ZERO, as_float, parallel, serial
+
+HUGE = np.float32(1e38)
 
 
 @parallel
@@ -36,11 +40,8 @@ def quantise(
 
 
 @serial
-def dequantise_row(
-    sums: np.ndarray, margin: float, scale: float, scales: np.ndarray, bias: np.ndarray, out: np.ndarray
-) -> None:
-    for i in range(len(out)):
-        out[i] = (np.float32(sums[i]) + margin) * scale * scales[i] + bias[i]
+def dequantised(total: Any, margin: Any, scale: Any, other_scale: Any, bias: Any) -> np.float32:
+    return np.float32((np.float32(total) + margin) * scale * other_scale + bias)
 
 
 @parallel
@@ -55,5 +56,5 @@ def dequantise(
     for token in prange(len(sums)):
         row, margin, scale = sums[token], margins[token], token_scales[token]
         for i in range(len(row)):
-            pre = np.float32((np.float32(row[i]) + margin) * scale * latent_scales[i] + bias[i])
+            pre = np.float32(dequantised(row[i], margin, scale, latent_scales[i], bias[i]))
             row[i] = pre.view(sums.dtype.type)

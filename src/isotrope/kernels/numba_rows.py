@@ -1,52 +1,12 @@
 """Numba loops for sparse products. One thread computes each output, so thread count changes no bit."""
 
-from typing import Any
-
-import numba
 import numpy as np
-import torch
-from llvmlite import ir
-from numba import njit, prange, types
-from numba.extending import intrinsic
+from numba import prange
 
-# Sums may be reordered and fused, but NaN must survive so that divergence shows.
-_FAST = {"reassoc", "contract", "arcp", "nsz", "afn"}
-serial = njit(cache=True, fastmath=_FAST, error_model="numpy", forceinline=True)
-parallel = njit(cache=True, fastmath=_FAST, error_model="numpy", parallel=True)
-ZERO, ONE = np.float32(0), np.float32(1)
-TINY, HUGE = np.float32(1e-30), np.float32(1e38)
+from isotrope.kernels.numba_tools import ZERO, as_float, parallel, serial
+
 # A block of rows this large stays in a core's own cache. It pays if each output uses this many of them.
 BLOCK_BYTES, LEAST_PER_BLOCK = 800_000, 6
-
-
-def match_threads() -> None:
-    """Give Numba as many threads as PyTorch has."""
-    threads = torch.get_num_threads()
-    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-    # Both share one OpenMP pool, whose size Numba resets when it starts.
-    if torch.get_num_threads() != threads:
-        torch.set_num_threads(threads)
-
-
-def arrays(*tensors: torch.Tensor) -> list[np.ndarray]:
-    """NumPy has no bfloat16, so it travels as its bits."""
-    return [
-        (t.view(torch.int16) if t.dtype == torch.bfloat16 else t).detach().contiguous().numpy()
-        for t in tensors
-    ]
-
-
-@intrinsic
-def as_float(_context: Any, number: Any) -> Any:
-    """A float32, or a bfloat16 held in an int16. Reading rows at random is twice as fast in 16 bits."""
-
-    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        if number == types.float32:
-            return arguments[0]
-        word = ir.IntType(32)
-        return builder.bitcast(builder.shl(builder.zext(arguments[0], word), word(16)), ir.FloatType())
-
-    return types.float32(number), generate
 
 
 @serial

@@ -3,7 +3,8 @@
 import numpy as np
 from numba import prange
 
-from isotrope.kernels.numba_rows import ONE, TINY, ZERO, add_block, as_float, dot, parallel, serial
+from isotrope.kernels.numba_rows import add_block, dot
+from isotrope.kernels.numba_tools import ONE, TINY, ZERO, as_float, parallel, serial
 
 COLUMNS = 1024  # whose sums stay in a core's first cache
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from isotrope.devices import fast_dtype
 from isotrope.kernels import numba_quantise
 from isotrope.kernels.fixed_point import FixedPoint
-from isotrope.kernels.numba_rows import arrays
+from isotrope.kernels.numba_tools import arrays
 from isotrope.kernels.portable import PortableKernels
 
 # Without these instructions, pairs of products are summed in 16 bits, so weights may have only 7.
@@ -45,6 +45,7 @@ def estimates(
     if deviations:
         margins.masked_fill_(tokens.lost > MOST_LOST, 1e12)
         bias = bias + 1e30 * (weights.lost > MOST_LOST)
+    # On the processors that suit our 16-bit product, it is also the faster one in 8 bits.
     own = HAS_VNNI and fast_dtype(kernels.device) == torch.int16
     return (_by_numba if own else _by_onednn)(kernels, tokens, margins, weights, bias)
 
