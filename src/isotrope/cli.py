@@ -1,6 +1,8 @@
 """The `isotrope` command: flags made from the configs, and one Python call per subcommand."""
 
 import argparse
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -75,6 +77,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    # Otherwise Python spends up to a second at exit searching the libraries' objects for garbage.
+    atexit.register(gc.freeze)
     options = vars(_parser().parse_args(arguments))
     command = COMMANDS[name := options.pop("command")]
     operands = [options.pop("operand")] if command.operand else []
