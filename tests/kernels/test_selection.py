@@ -101,6 +101,8 @@ def test_float32_winners_are_exact_even_where_int8_is_poor(offset):
     ("vnni", "fast"), [(False, None), (True, None), pytest.param(True, torch.int16, marks=needs_vnni)]
 )
 def test_int8_estimates_bound_the_truth_closely(monkeypatch, vnni, fast):
+    if vnni and not screening.HAS_VNNI:
+        pytest.skip("needs VNNI")
     monkeypatch.setattr(screening, "HAS_VNNI", vnni)
     monkeypatch.setattr(screening, "fast_dtype", lambda _: fast)
     x, encoder, bias = torch.randn(100, 300) * torch.rand(100, 1), torch.randn(500, 300), torch.randn(500)

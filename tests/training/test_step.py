@@ -190,7 +190,12 @@ def test_folded_sae_equals_the_trained_one(space, arch):
         trainer.step(trainer.whiten(batch))
     unfolded, folded, rows = trainer.unfolded(), trainer.folded(), rows[-200:]
     x, z = folded.sides(rows)[0], unfolded.sides(trainer.whiten(rows))[0]
-    assert ((folded.encode(x) > 0) == (unfolded.encode(z) > 0)).all()
+    latents = unfolded.encode(z)
+    # Rounding decides for a ReLU latent that is all but 0.
+    differing = (folded.encode(x) > 0) != (latents > 0)
+    assert differing.sum() <= (arch == "relu")
+    assert (latents[differing] < 1e-4).all()
+    assert (folded.encode(x)[differing] < 1e-4).all()
     assert relative(folded(x), trainer.space.whitener.dewhiten(unfolded(z))) < 1e-5
     if arch not in ("batchtopk", "matryoshka"):
         trainer.prepare()
