@@ -44,6 +44,9 @@ def fast_dtype(device: torch.device, precision: str = "auto") -> torch.dtype:
 @cache
 def has_wide_vnni() -> bool:
     """Whether Numba may use AVX-512 VNNI. Its settings can name another processor than this one."""
+    # Asked first, to spare other processors the import.
+    if not torch.cpu._is_vnni_supported():
+        return False
     from numba.core.registry import cpu_target
 
     return "+avx512vnni" in cpu_target.target_context.codegen().magic_tuple()[2]

@@ -184,8 +184,7 @@ class CpuKernels(PortableKernels):
             if rows in self._copies:
                 halves = self._copies[rows][1]
             else:
-                room = self.zeros(rows.numel() // 2 + 1).view(torch.bfloat16)
-                halves = room[: rows.numel()].view(rows.shape)
+                halves = self._bytes(2 * rows.numel()).view(torch.bfloat16).view(rows.shape)
             self._copies[rows] = rows._version, halves
         numba_update.adam(
             *arrays(rows, gradient.values, mean, square, halves), tuple(numbers.numpy()), gradient.tangent

@@ -53,13 +53,16 @@ class PortableKernels:
 
     def scratch(self, name: str, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
         """A reused buffer. Fresh tensors this large cost a CPU more in page faults than in arithmetic."""
-        size = rows * columns * dtype.itemsize
         if self.device.type != "cpu":
             # There PyTorch's allocator reuses memory by itself.
             return torch.empty(rows, columns, dtype=dtype, device=self.device)
+        size = rows * columns * dtype.itemsize
         if name not in self._scratch or len(self._scratch[name]) < size:
-            self._scratch[name] = self.zeros(size // 4 + 1).view(torch.uint8)
+            self._scratch[name] = self._bytes(size)
         return self._scratch[name][:size].view(dtype).view(rows, columns)
+
+    def _bytes(self, size: int) -> Tensor:
+        return self.zeros(size // 4 + 1).view(torch.uint8)[:size]
 
     def rounded(self, name: str, matrix: Tensor, dtype: torch.dtype) -> Tensor:
         """Valid until the next use of that name."""

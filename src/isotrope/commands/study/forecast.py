@@ -157,7 +157,8 @@ def _fastest(action: Callable[[], torch.Tensor]) -> float:
 
 def _product_rate(device: torch.device, dtype: torch.dtype) -> float:
     size = 2048 if device.type == "cpu" else 8192
-    weight = packed(matrix := torch.ones(size, size, device=device), dtype)
+    matrix = torch.ones(size, size, device=device, dtype=dtype if dtype.is_floating_point else torch.float32)
+    weight = packed(matrix, dtype)
     return 2 * size**3 / _fastest(lambda: linear(matrix, weight))
 
 
