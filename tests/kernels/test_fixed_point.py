@@ -48,6 +48,14 @@ def test_8_bits_are_exact(shape):
     assert torch.equal(found.double(), a.double() @ b.double().T)
 
 
+def test_scales_apply_in_one_order_however_the_loop_was_compiled():
+    a, b = torch.randint(0, 128, (2, 100, 64), dtype=torch.int8)
+    a_scales, b_scales, bias = torch.rand(3, 100)
+    first, second = FixedPoint.of_bytes(a, a_scales, 0)[0], FixedPoint.of_bytes(b, b_scales, 0)[0]
+    expected = a.float() @ b.float().T * a_scales[:, None] * b_scales + bias
+    assert torch.equal(first.times(second, torch.empty(100, 100), bias), expected)
+
+
 @pytest.mark.parametrize("layout", [torch.clone, by_columns])
 def test_extreme_rows(layout):
     x, bias = torch.ones(6, 20_000), torch.tensor([1, -torch.inf])

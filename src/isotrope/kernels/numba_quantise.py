@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numba import prange
 
-from isotrope.kernels.numba_tools import ONE, TINY, ZERO, as_float, parallel, serial
+from isotrope.kernels.numba_tools import ONE, TINY, ZERO, as_float, as_written, parallel
 
 HUGE = np.float32(1e38)
 
@@ -39,7 +39,7 @@ def quantise(
         squares[j], lost[j] = total, zeroed / filled
 
 
-@serial
+@as_written
 def dequantised(total: Any, margin: Any, scale: Any, other_scale: Any, bias: Any) -> np.float32:
     return np.float32((np.float32(total) + margin) * scale * other_scale + bias)
 

@@ -19,16 +19,18 @@ _FILES = sorted(Path(__file__).parent.glob("numba_*.py"))
 _SOURCES = zlib.crc32(b"".join(map(Path.read_bytes, _FILES)))
 
 
-def _compiler(**options: bool) -> Callable[[Any], Any]:
+def _compiler(fastmath: Any = _FAST, **options: bool) -> Callable[[Any], Any]:
     def compiled(function: Any) -> Any:
         # Numba's cache is by this name, and would miss a change to a helper in another file.
         function.__qualname__ += f"_{_SOURCES:x}"
-        return njit(cache=True, fastmath=_FAST, error_model="numpy", **options)(function)
+        return njit(cache=True, fastmath=fastmath, error_model="numpy", **options)(function)
 
     return compiled
 
 
 serial, parallel = _compiler(forceinline=True), _compiler(parallel=True)
+# Left free, fresh and cached code order a chain of factors differently, and a resumed run loses its bits.
+as_written = _compiler(fastmath=False, forceinline=True)
 
 
 def match_threads() -> None:
