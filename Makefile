@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/isotrope demo
 
 test: .venv/installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
+	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest -q -m 'not gpu' --numprocesses auto --maxprocesses 4 --dist loadfile
 
 test-gpu: .venv/installed
 	$(BIN)/pytest -q -m gpu

@@ -94,7 +94,7 @@ same, own = ask_peer(
     k=sae.rule.k,
     model_name=sae.metadata["model_name"],
     layer=bench.tap.site.block,
-    contexts=torch.from_numpy(bench.contexts),
+    contexts=torch.from_numpy(bench.contexts.tokens),
     ce_batches=1,
     probes={
         name: [(torch.tensor(each.probe.weight), each.probe.bias) for each in row]
@@ -110,7 +110,10 @@ rows, worst = [["Metric", "Figures", "Largest gap", "sae-bench, s", "isotrope, s
 for name, (theirs, figures) in same.items():
     # sae-bench's KL divergence is NaN where a probability underflows.
     gaps = {
-        key: abs(ours.metrics.get(key, {"value": np.inf})["value"] - value) / max(abs(value), 1)
+        key: abs(
+            ours.metrics.get(f"{key}_all_targets", ours.metrics.get(key, {"value": np.inf}))["value"] - value
+        )
+        / max(abs(value), 1)
         for key, value in figures.items()
         if np.isfinite(value)
     }

@@ -14,7 +14,7 @@ from isotrope.text.documents import Documents
 
 
 def read_text(path):
-    return sum(map(len, Documents([str(path)]).read(np.random.default_rng(0), 8192)))
+    return sum(map(len, Documents([str(path)]).read(np.random.default_rng(0), lambda text: [text])))
 
 
 def rows(count, classes):

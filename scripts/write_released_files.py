@@ -85,7 +85,8 @@ def is_kept(path):
 def main():
     with tempfile.TemporaryDirectory() as code, tempfile.TemporaryDirectory() as work:
         archive = subprocess.check_output(["git", "archive", COMMIT, "src", "tests"], cwd=ROOT)
-        tarfile.open(fileobj=io.BytesIO(archive)).extractall(code, filter="data")
+        with tarfile.open(fileobj=io.BytesIO(archive)) as released:
+            released.extractall(code, filter="data")
         environment = os.environ | {"PYTHONPATH": f"{code}/src{os.pathsep}{code}/tests"}
         subprocess.run([sys.executable, __file__, "jobs"], cwd=work, env=environment, check=True)
         with tarfile.open(ROOT / "tests/released/format-1.tar.xz", "w:xz") as out:

@@ -7,6 +7,8 @@ from hypothesis import settings
 
 import isotrope
 
+# Tests that are not marked `gpu` compare with references on the CPU, and so do the processes that they start.
+os.environ["ISOTROPE_DEVICE"] = "cpu"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 

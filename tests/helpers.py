@@ -14,7 +14,7 @@ from isotrope.training.trainer import Trainer
 from isotrope.whitening import Moments
 
 SMALL = {"width": 96, "batch_size": 128, "tokens": 12_800, "quiet": True}
-PAPER_METRICS = set(list(HEADLINES)[:5])
+PAPER_METRICS = set(list(HEADLINES)[:6])
 CPU = torch.device("cpu")
 _cuda, _mps = torch.cuda.is_available(), torch.mps.is_available()
 needs_cuda = [pytest.mark.gpu, pytest.mark.skipif(not _cuda, reason="needs CUDA")]
@@ -63,7 +63,7 @@ def make_kernels(back_end, dtype=torch.float32):
 
 
 def make_trainer(x, back_end="numba", dtype=torch.float32, change=lambda recipe: recipe, **options):
-    options = {"width": 100, "batch_size": 64, "tokens": 6400} | options
+    options = {"width": 100, "batch_size": 64, "tokens": 6400, "whitening": "pca"} | options
     inputs = options.pop("inputs", 0)
     recipe = change(make_recipe(SaeOptions(**options), x.shape[1], inputs=inputs))
     trainer = Trainer(recipe, Space.fit(recipe, Moments.of([x]), x[:512]), make_kernels(back_end, dtype))

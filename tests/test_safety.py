@@ -12,7 +12,7 @@ import pytest
 from helpers import activations, contents
 
 import isotrope
-from isotrope import InputError, storage
+from isotrope import InputError, tensor_files
 from isotrope.activations import batches
 from isotrope.text import contexts
 
@@ -25,7 +25,7 @@ def weights(folder):
 
 
 def fill_the_disk(monkeypatch, after):
-    real, writes = storage.save_file, iter(range(10**6))
+    real, writes = tensor_files.save_file, iter(range(10**6))
 
     def save(tensors, path, metadata):
         if next(writes) >= after:
@@ -33,7 +33,7 @@ def fill_the_disk(monkeypatch, after):
             raise OSError(28, "No space left on device")
         real(tensors, path, metadata)
 
-    monkeypatch.setattr(storage, "save_file", save)
+    monkeypatch.setattr(tensor_files, "save_file", save)
 
 
 def test_a_full_disk_and_a_truncated_checkpoint(tmp_path, monkeypatch):
@@ -94,6 +94,7 @@ def test_a_dropped_connection_is_retried_or_saves_and_resumes(tmp_path, source, 
     monkeypatch.setattr("isotrope.text.documents.RETRY_SECONDS", (0, 0))
     monkeypatch.setattr(contexts, "BUFFERED_CHARACTERS", 2000)
     monkeypatch.setattr(contexts, "BUFFERED_TOKENS", 100)
+    monkeypatch.setattr(contexts, "SAMPLED_CHARACTERS", 0)
     monkeypatch.setattr(contexts, "TOKENISED_AT_ONCE", 2000)
     monkeypatch.setattr(batches, "WINDOW_ROWS", 4096)
     options = (

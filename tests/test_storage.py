@@ -1,7 +1,8 @@
 import pytest
 
 from isotrope import InputError
-from isotrope.storage import JobFolder, replacing, write_json
+from isotrope.jobs import JobFolder
+from isotrope.storage import replacing, write_json
 
 
 def test_a_failed_write_keeps_the_old_file(tmp_path):

@@ -4,6 +4,7 @@ import argparse
 import atexit
 import gc
 import os
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -47,8 +48,12 @@ class _Parser(argparse.ArgumentParser):
 
 def _add_options(parser: argparse.ArgumentParser, options: type[config.Config]) -> None:
     for name, field in sorted(options.model_fields.items(), key=lambda item: item[0] not in _MAIN_OPTIONS):
+        if field.json_schema_extra == {"flag": False}:
+            continue
         name, kind, text = field.alias or name, field.annotation, field.description or ""
-        settings: dict[str, Any] = {"required": field.is_required(), "default": argparse.SUPPRESS}
+        # A folder that has been begun may have recorded the others.
+        required = field.is_required() and (name == "out" or not options.record_name)
+        settings: dict[str, Any] = {"required": required, "default": argparse.SUPPRESS}
         if tuple in map(get_origin, (kind, *get_args(kind))):
             settings |= {"nargs": "+", "action": "extend"}
             kind = get_args(kind)[0]
@@ -84,7 +89,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     operands = [options.pop("operand")] if command.operand else []
     try:
         # Checked before the slow imports.
-        checked = command.config(**options)
+        checked = command.config.continued(None, options)
         if (
             int(os.environ.get("WORLD_SIZE", 1)) > 1
             and "RANK" in os.environ
@@ -96,6 +101,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print(result)
     except InputError as error:
         print("isotrope:", " ".join(str(error).split()), file=sys.stderr)
+        return 1
+    except (MemoryError, RuntimeError) as error:
+        # PyTorch has no class of its own for this on a CPU.
+        if not isinstance(error, MemoryError) and not re.search("out of memory|can't allocate", str(error)):
+            raise
+        print("isotrope: out of memory; try a smaller --width, --batch-size or model", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         note("isotrope: interrupted; the same command continues from here")

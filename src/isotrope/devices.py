@@ -13,6 +13,8 @@ def pick_device(name: str = "auto") -> torch.device:
     # Processes cannot exchange tensors on Apple's GPU.
     alone = os.environ.get("LOCAL_WORLD_SIZE", "1") == "1"
     if name == "auto":
+        name = os.environ.get("ISOTROPE_DEVICE") or name
+    if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() and alone else "cpu"
     with explained(f"device '{name}' is not available", RuntimeError, AssertionError, ImportError):
         # Under torchrun, each process takes its own GPU.

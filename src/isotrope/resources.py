@@ -24,9 +24,15 @@ def memory_of(device: torch.device, shared: bool = True) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    return min([psutil.virtual_memory().total, *_cgroup_limits()]) // (
-        int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if shared else 1
-    )
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if shared else 1
+    total = min([psutil.virtual_memory().total, *_cgroup_limits()])
+    return min([total // processes, *_process_limits()])
+
+
+def _process_limits() -> Iterator[int]:
+    """What `ulimit -v` leaves. psutil knows it on Linux, where it is enforced."""
+    if hasattr(psutil, "RLIMIT_AS") and (limit := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) > 0:
+        yield limit - psutil.Process().memory_info().vms
 
 
 def _cgroup_limits() -> Iterator[int]:
@@ -41,8 +47,8 @@ def _cgroup_limits() -> Iterator[int]:
                     yield int(limit)
 
 
-def check_memory(device: torch.device, needed: float, shared: bool = True) -> None:
+def check_memory(device: torch.device, needed: float, what: str = "this", shared: bool = True) -> None:
     if needed > (total := memory_of(device, shared)):
         raise InputError(
-            f"this needs {needed / 1e9:,.1f} GB of memory, and {device} has {total / 1e9:,.1f} GB"
+            f"{what} needs {needed / 1e9:,.1f} GB of memory, and {device} has {total / 1e9:,.1f} GB"
         )

@@ -4,14 +4,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from isotrope.activations.exclusion import Exclusion
 from isotrope.activations.sites import find_site
-from isotrope.activations.tap import first_of, module_input, with_first
+from isotrope.activations.tap import first_of, module_input, replaced_forward, with_first
 from isotrope.errors import InputError
-from isotrope.evaluation.subject import recorded_layer
+from isotrope.formats.common import recorded_layer
 from isotrope.sae import SAE, Transcoder
 
 
@@ -20,7 +21,7 @@ def splice(
     model: Any,
     sae: SAE,
     *,
-    ablate: Iterable[int] = (),
+    ablate: Iterable[int] | None = None,
     steer: Mapping[int, float] | None = None,
     edit: Callable[[Tensor], Tensor] | None = None,
     keep_error: bool | None = None,
@@ -33,47 +34,64 @@ def splice(
     of these, the reconstruction error is kept by default, so that only the change acts. Tokens that the SAE's
     training left out pass through unchanged.
     """
-    ablate, steer = [int(each) for each in ablate], {int(key): value for key, value in (steer or {}).items()}
+    if keep_error is None:
+        keep_error = any(each is not None for each in (ablate, steer, edit))
+    ablate = [] if ablate is None else [int(each) for each in ablate]
+    steer = {int(key): value for key, value in (steer or {}).items()}
     if outside := [each for each in (*ablate, *steer) if not 0 <= each < sae.width]:
         raise InputError(f"there is no latent {outside[0]}; the SAE has {sae.width}")
     if (layer := recorded_layer(sae) if layer is None else layer) is None:
         raise InputError("this SAE does not name its layer; give layer=")
     transcodes = isinstance(sae, Transcoder)
-    module = model.get_submodule(find_site(model, layer, transcodes).module)
-    keep_error = bool(ablate or steer or edit) if keep_error is None else keep_error
+    site = find_site(model, layer, transcodes)
+    module = model.get_submodule(site.module)
     factors, shifts = torch.ones_like(sae.b_enc), torch.zeros_like(sae.b_enc)
     factors[ablate], shifts[list(steer)] = 0, shifts.new_tensor(list(steer.values()))
-    exclusion, fed = _exclusion(sae, model.config), list[Tensor]()
+    exclusion, forward = _exclusion(sae, model.config.get_text_config()), module.forward
+    fed = _Fed(model.get_input_embeddings(), exclusion.special_ids)
 
-    def change(_module: Any, args: Any, keywords: Any, output: Any) -> Any:
-        x = first_of(output)
+    def spliced(*args: Any, **keywords: Any) -> Any:
+        x = first_of(output := forward(*args, **keywords))
         latents = sae.encode(read := module_input(args, keywords) if transcodes else x)
         edited = latents * factors + shifts
         edited = edit(edited) if edit else edited
         new = x + ((edited - latents) @ sae.W_dec).to(x) if keep_error else sae.output(edited, read).to(x)
-        # Given embeddings instead of ids, a model can only be told apart by norm.
-        tokens = fed.pop().to(x.device).reshape(x.shape[:-1]) if fed else None
-        return with_first(output, torch.where(exclusion.apply(x.detach(), tokens)[0][..., None], new, x))
+        kept, _ = exclusion.apply(x.detach(), fed.tokens_for(x))
+        return with_first(output, torch.where(kept[..., None], new, x))
 
-    def remember(_module: Any, inputs: tuple[Tensor, ...]) -> None:
-        fed[:] = inputs[:1]
-
-    with (
-        model.get_input_embeddings().register_forward_pre_hook(remember),
-        module.register_forward_hook(change, with_kwargs=True),
-    ):
+    # The module that holds the blocks gets the ids or their embeddings, however the model is called.
+    decoder = model.get_submodule(site.blocks.rpartition(".")[0])
+    # In place of a hook, so that all hooks see the edit, whenever they were added.
+    with decoder.register_forward_pre_hook(fed.remember, with_kwargs=True), replaced_forward(module, spliced):
         yield
 
 
+class _Fed:
+    """The tokens of the pass that is running. Of embeddings, only the special tokens' are told apart."""
+
+    def __init__(self, embedding: nn.Module, special_ids: tuple[int, ...]) -> None:
+        self._embedding, self._special_ids = embedding, special_ids
+        self._tokens: Tensor | None = None
+
+    @torch.no_grad()
+    def remember(self, _module: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        self._tokens = args[0] if args else keywords.get("input_ids")
+        if self._tokens is None and (embeddings := keywords.get("inputs_embeds")) is not None:
+            self._tokens = torch.full(embeddings.shape[:-1], -1, device=embeddings.device)
+            for token in self._special_ids:
+                # Not through its hooks, which are not about this.
+                own = self._embedding.forward(torch.tensor([[token]], device=embeddings.device))
+                self._tokens[torch.isclose(embeddings, own.to(embeddings)).all(-1)] = token
+
+    def tokens_for(self, x: Tensor) -> Tensor | None:
+        if self._tokens is None or self._tokens.numel() != x[..., 0].numel():
+            return None
+        return self._tokens.to(x.device).reshape(x.shape[:-1])
+
+
 def _exclusion(sae: SAE, config: Any) -> Exclusion:
-    if (ours := sae.metadata.get("isotrope", {})).get("model"):
-        return Exclusion(tuple(ours["special_ids"]), ours["max_norm"])
-    ids = (getattr(config, f"{name}_token_id", None) for name in ("bos", "eos", "pad"))
-    return Exclusion(
-        tuple(
-            each
-            for value in ids
-            for each in (value if isinstance(value, list) else [value])
-            if each is not None
-        )
-    )
+    ours = sae.metadata.get("isotrope", {})
+    named = (getattr(config, f"{name}_token_id", None) for name in ("bos", "eos", "pad"))
+    ids = [each for value in named if value is not None for each in np.ravel(value).tolist()]
+    known = (each for each in ours.get("special_ids") or ids if 0 <= each < config.vocab_size)
+    return Exclusion(tuple(known), ours.get("max_norm"))

@@ -4,6 +4,7 @@ from helpers import CPU
 from hypothesis import given
 from hypothesis import strategies as st
 
+from isotrope import TrainConfig
 from isotrope.activations import batches as module
 from isotrope.activations.arrays import in_memory
 from isotrope.activations.batches import Batches, Cursor
@@ -13,7 +14,10 @@ from isotrope.activations.from_arrays import ArraySource
 
 
 def numbered(rows):
-    return ArraySource([in_memory(torch.arange(rows)[:, None] + torch.ones(1, 2))], rows // 20, 10.0, seed=0)
+    return ArraySource(
+        [in_memory(torch.arange(rows)[:, None] + torch.ones(1, 2))],
+        TrainConfig(held_out_tokens=rows // 20, out=""),
+    )
 
 
 def test_an_epoch_has_each_row_once_and_mixes_sorted_data(monkeypatch):

@@ -15,7 +15,7 @@ def test_demo_shows_all_five_metrics(tmp_path, monkeypatch):
     monkeypatch.setattr(demo, "CE_TOKENS", 1024)
     monkeypatch.setattr(demo, "TRAINING", {"width": 256, "k": 16, "batch_size": 512, "tokens": 30_000})
     results = isotrope.demo(out=tmp_path / "demo", quiet=True)
-    assert [each.name for each in results] == ["plain", "whitened"]
+    assert [each.name for each in results] == ["plain", "paper", "gentle"]
     assert all(each.metrics.keys() >= PAPER_METRICS for each in results)
 
 

@@ -9,7 +9,8 @@ from helpers import PAPER_METRICS, random_sae
 import isotrope
 from isotrope import InputError
 from isotrope.activations.tap import Tap
-from isotrope.sae import TopK
+from isotrope.report.scores import HEADLINES
+from isotrope.sae import Relu, TopK
 
 
 @pytest.fixture
@@ -107,3 +108,24 @@ def test_latents_are_never_expanded_for_all_tokens(trained, options, monkeypatch
     )
     isotrope.evaluate(trained, **options)
     assert set(rows) == {1}
+
+
+def test_the_headlines_depend_neither_on_padding_nor_on_the_latents_scale(trained, options):
+    options |= {"metrics": ["sparse_probing", "scr", "tpp"], "probe_seeds": 1}
+    sae = trained.sae
+    # ReLU, since rescaling changes which latents a TopK SAE keeps.
+    sae.rule = Relu()
+    short, rescaled = isotrope.evaluate(
+        [sae, sae.rescaled(torch.rand(128) * 9 + 1)], **options | {"context": 48}
+    )
+    (long,) = results = isotrope.evaluate(sae, **options | {"context": 256})
+    for key in short.metrics.keys() & HEADLINES:
+        assert short[key] == pytest.approx(long[key], abs=1e-6) == pytest.approx(rescaled[key], abs=1e-6)
+    assert short["tpp_threshold_20_total_metric"] != long["tpp_threshold_20_total_metric"]
+    assert str(results).index("TPP, top 20") < str(results).index("SAEBench's sparse probing")
+
+
+def test_too_few_documents_give_no_interval(trained, options):
+    results = isotrope.evaluate(trained, **options | {"metrics": "core", "tokens": "1k", "ce_tokens": 512})
+    assert {(each["low"], each["high"]) for each in results[0].metrics.values()} == {(None, None)}
+    assert "[too few]" in str(results)

@@ -48,12 +48,12 @@ def test_runs_reports_and_grows(tmp_path, study, monkeypatch):
     monkeypatch.setattr(ModelSource, "chunks", lambda *a, **k: passes.append(1) or real(*a, **k))
     grid = "seed = [0, 1, 2]\n[[grid]]\nk = 4\ntable = '=1+1 $x^$ | <b>'\nsnapshots = ['5k']\n"
     report = isotrope.run_study(study(grid), out=out, quiet=True)
-    assert (len(report.results), len(report.comparisons[0].pairs), len(passes)) == (6, 3, 1)
+    assert (len(report.results), len(report.comparisons[0].pairs), len(passes)) == (9, 3, 1)
     assert list(report.results[0].by_tokens) == [5000, 9984]
 
     page = report.page.read_text()
     assert "<script>" not in page and "<b>" not in page
-    assert page.count("data:image/png") == len(list((out / "figures").iterdir())) == 4
+    assert page.count("data:image/png") == len(list((out / "figures").iterdir())) == 5
     assert "\\<b\\>" in (out / "report.md").read_text()
     with (out / "comparisons.csv").open(encoding="utf-8-sig") as file:
         assert {row["table"][:5] for row in csv.DictReader(file)} == {"'=1+1"}
@@ -61,7 +61,7 @@ def test_runs_reports_and_grows(tmp_path, study, monkeypatch):
     before = dates(out)
     grown = isotrope.run_study(study(grid + "[[grid]]\narch = 'relu'\nl0 = 6\nseed = 0"), out=out, quiet=True)
     assert before.items() < dates(out).items()
-    assert "ReLU at equal L0. There are too few pairs" in str(grown)
+    assert "ReLU at equal L0. There are too few seeds" in str(grown)
 
 
 def test_a_failed_run_does_not_sink_the_rest(tmp_path, study, capsys):
@@ -73,7 +73,7 @@ def test_a_failed_run_does_not_sink_the_rest(tmp_path, study, capsys):
 
 def test_dry_run_writes_nothing(tmp_path, study):
     forecast = isotrope.run_study(study("k = [4, 8]"), out=tmp_path / "out", dry_run=True)
-    assert sum("topk" in row[0] for row in forecast.rows) == 4
+    assert sum("topk" in row[0] for row in forecast.rows) == 6
     assert forecast.seconds > 0 and forecast.disk > 0
     assert not (tmp_path / "out").exists()
 
@@ -100,13 +100,13 @@ def test_bad_files(tmp_path, study, rest, message):
 def test_recipes(tmp_path):
     plans = {path.stem: read_plan(path, tmp_path, {}) for path in RECIPES.glob("*.toml")}
     tables = [run.comparison for run in plans["paper"].runs]
-    assert [tables.count(name) for name in ("ReLU at equal λ", "TopK", "ReLU at equal L0")] == [24, 16, 16]
-    assert len(plans["laptop"].runs) == 24
+    assert [tables.count(name) for name in ("ReLU at equal λ", "TopK", "ReLU at equal L0")] == [72, 48, 48]
+    assert len(plans["laptop"].runs) == 54
 
 
 def test_a_moved_study_keeps_its_runs_and_retrained_ones_are_scored_again(tmp_path, source):
     def run(folder):
-        (result, _) = isotrope.run_study(folder / "study.toml", out=folder / "out", quiet=True).results
+        (result, *_) = isotrope.run_study(folder / "study.toml", out=folder / "out", quiet=True).results
         return result.value("explained_variance")
 
     (first := tmp_path / "first").mkdir()
@@ -149,3 +149,24 @@ def test_transcoders_with_a_closing_phase(tmp_path, study):
     assert not report.failures
     assert report.comparisons[0].table == "Gated transcoder at equal L0"
     assert all(each.value("kl_div_score") > 0 for each in report.results)
+
+
+def test_a_moved_study_with_a_local_model_is_scored_again_and_keeps_its_report(tmp_path, source):
+    def run(folder, tokens):
+        (folder / "study.toml").write_text(
+            f"""source = {{ model = "model", layer = 1, data = "{source["data"]}" }}
+            train = {{ batch_size = 256, tokens = "2k" }}
+            eval = {{ metrics = "core", tokens = {tokens} }}"""
+        )
+        return isotrope.run_study(folder / "study.toml", out=folder / "out", quiet=True)
+
+    shutil.copytree(source["model"], tmp_path / "first/model")
+    before = run(tmp_path / "first", 1000)
+    moved = (tmp_path / "first").rename(tmp_path / "moved")
+    after = run(moved, 2000)
+    assert not after.failures
+    assert after.results[0].value("explained_variance") != before.results[0].value("explained_variance")
+    page = after.page.read_bytes()
+    (moved / "model/model.safetensors").unlink()
+    assert len(run(moved, 3000).failures) == 3
+    assert after.page.read_bytes() == page

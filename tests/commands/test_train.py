@@ -12,12 +12,14 @@ import isotrope
 from isotrope import InputError
 from isotrope.activations import batches
 from isotrope.activations.tap import Tap
+from isotrope.kernels import PortableKernels
+from isotrope.training.trainer import Trainer
 
 
 def test_from_a_model(trained):
     assert trained.scores["explained_variance"] > 0.6
     assert trained.scores["l0"] == pytest.approx(8, abs=0.1)
-    assert trained.scores["ce_loss_score"] is not None
+    assert trained.scores["ce_loss_score"] > 0
     assert trained.tokens["read"]["special"] > 0
     last = json.loads((trained.folder / "log.jsonl").read_text().splitlines()[-1])
     assert last["explained_variance"] == pytest.approx(trained.scores["explained_variance"], abs=0.05)
@@ -91,7 +93,12 @@ def test_every_option_changes_the_result(tmp_path):
     single = {"width": 64, "k": 3, "l0": 4, "whitening": "none", "whitener_tokens": 512, "recipe": "paper"}
     single |= {"lr": 1e-3, "batch_size": 64, "tokens": 6400, "seed": 1, "data_seed": 1}
     single |= {"held_out_tokens": 100, "strength": 0.5, "denoise": 0.5, "loss_whitening": 0.5}
-    changes += [{"whitening": "zca"}, {"arch": "matryoshka"}, {"arch": "matryoshka", "prefixes": 48}]
+    changes += [
+        {"whitening": "zca"},
+        {"whitening": "pca"},
+        {"arch": "matryoshka"},
+        {"arch": "matryoshka", "prefixes": 48},
+    ]
     changes += [{"arch": "batchtopk"}, {"transcode": True}, {"transcode": True, "skip": True}]
     changes += ({name: value} for name, value in single.items())
     variants = [change | {"out": tmp_path / str(i)} for i, change in enumerate(changes)]
@@ -236,8 +243,25 @@ def test_strength_0_is_no_whitening(tmp_path):
 def test_a_record_from_before_an_option_existed_counts_as_its_default(tmp_path):
     first = isotrope.train(activations=activations(), out=tmp_path, **SMALL)
     record = json.loads((tmp_path / "run.json").read_text())
-    del record["settings"]["strength"]
+    del record["settings"]["seed"]
     (tmp_path / "run.json").write_text(json.dumps(record))
     assert isotrope.train(activations=activations(), out=tmp_path, **SMALL) == first
-    with pytest.raises(InputError, match=r"--strength was 1\.0"):
-        isotrope.train(activations=activations(), strength=0.5, out=tmp_path, **SMALL)
+    with pytest.raises(InputError, match="--seed was 0"):
+        isotrope.train(activations=activations(), seed=1, out=tmp_path, **SMALL)
+
+
+def test_each_run_of_many_gets_its_own_kernels(tmp_path, monkeypatch):
+    real, used = Trainer.step, set()
+    monkeypatch.setattr(
+        Trainer, "step", lambda it, *z: used.add((it.recipe.l0, type(it.kernels))) or real(it, *z)
+    )
+    variants = [{"k": 2, "out": tmp_path / "a"}, {"k": 3, "kernels": "portable", "out": tmp_path / "b"}]
+    isotrope.train_many(variants, activations=activations(), **SMALL)
+    assert [kind is PortableKernels for _, kind in sorted(used)] == [False, True]
+
+
+def test_a_missed_l0_is_flagged(tmp_path):
+    result = isotrope.train(
+        activations=activations(), arch="relu", l0=4, recipe="paper", out=tmp_path, **SMALL
+    )
+    assert f"L0 missed its target: it is {result.scores['l0']:.1f}, not 4" in str(result)

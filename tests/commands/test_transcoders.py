@@ -77,7 +77,7 @@ def test_refusals(transcoder, trained, source, tmp_path):
     with pytest.raises(InputError, match="cannot hold a transcoder"):
         isotrope.export(transcoder, format="dictionary_learning", out=tmp_path / "a")
     with pytest.raises(InputError, match="add --transcode"):
-        isotrope.train(**source, init=transcoder.folder, out=tmp_path / "b")
+        isotrope.train(activations=torch.randn(999, 32), init=transcoder.folder, out=tmp_path / "b")
     with pytest.raises(InputError, match="does not read activations"):
         isotrope.train(**source | {"layer": "embed_in"}, transcode=True, out=tmp_path / "c")
     store = isotrope.collect(**source, tokens="1k", out=tmp_path / "store")

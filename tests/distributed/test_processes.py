@@ -12,7 +12,7 @@ from distributed import jobs
 from helpers import activations
 
 import isotrope
-from isotrope.storage import read_tensors
+from isotrope.tensor_files import read_tensors
 
 TESTS = Path(__file__).parents[1]
 

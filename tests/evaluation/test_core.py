@@ -7,12 +7,12 @@ from helpers import CPU, activations, random_sae
 from isotrope.activations.exclusion import Exclusion
 from isotrope.activations.tap import Tap
 from isotrope.evaluation.intervals import estimates
-from isotrope.evaluation.model_loss import model_loss
-from isotrope.evaluation.reconstruction import reconstruction
+from isotrope.evaluation.model_loss import Scored, model_loss
+from isotrope.evaluation.reconstruction import independent, reconstruction
 
 
 def figures(sae, batches):
-    return estimates(reconstruction(sae, batches, np.random.default_rng(0)))
+    return estimates(reconstruction(sae, independent(batches), np.random.default_rng(0)))
 
 
 def test_figures_match_their_definitions():
@@ -44,16 +44,6 @@ def test_predicting_the_mean_scores_zero():
     assert figures(sae, x.split(500))["explained_variance"]["value"] == pytest.approx(0, abs=1e-4)
 
 
-def test_intervals_cover_the_truth():
-    sae, x = random_sae(d=24), activations(80_000)
-    truth = figures(sae, [x])["explained_variance"]["value"]
-    found = [figures(sae, part.split(50))["explained_variance"] for part in x.split(2000)]
-    assert 33 <= sum(each["low"] <= truth <= each["high"] for each in found) <= 40
-    assert np.mean([each["high"] - each["low"] for each in found]) < 6 * np.std(
-        [each["value"] for each in found]
-    )
-
-
 @pytest.mark.parametrize("module", ["gpt_neox.layers.1", "gpt_neox.layers.1.mlp"])
 def test_losses_match_a_hooked_model_and_excluded_tokens_pass_through(tiny_models, module):
     tap, sae, tokens = Tap(str(tiny_models["neox"]), module, CPU), random_sae(d=32), torch.randint(8, (6, 20))
@@ -70,11 +60,19 @@ def test_losses_match_a_hooked_model_and_excluded_tokens_pass_through(tiny_model
             return model(tokens).logits.log_softmax(-1)
 
     clean, spliced, zero = logs(x), logs(torch.where(kept[..., None], sae(x), x)), logs(0 * x)
-    ce = [
-        float(-each[:, :-1].gather(-1, tokens[:, 1:, None])[kept[:, :-1]].mean())
-        for each in (clean, spliced, zero)
-    ]
+    ce, with_bos = (
+        [
+            float(-each[:, :-1].gather(-1, tokens[:, 1:, None])[counted].mean())
+            for each in (clean, spliced, zero)
+        ]
+        for counted in (kept[:, :-1] & (tokens[:, 1:] != 0), kept[:, :-1])
+    )
     kl = [float((clean.exp() * (clean - each)).sum(-1)[kept].mean()) for each in (spliced, zero)]
-    (found,) = model_loss([sae], tap, exclusion, zip(tokens.split(4), x.split(4), strict=True), seed=0)
+    (found,) = model_loss(
+        [sae], tap, exclusion, map(Scored, tokens.split(4), x.split(4), tokens.split(4)), seed=0
+    )
+    assert found["ce_loss_without_sae"][0] == pytest.approx(ce[0], rel=1e-5)
+    assert found["ce_loss_increase"][0] == pytest.approx(ce[1] - ce[0], abs=1e-4)
+    assert found["ce_loss_without_sae_all_targets"][0] == pytest.approx(with_bos[0], rel=1e-5)
     assert found["ce_loss_score"][0] == pytest.approx((ce[2] - ce[1]) / (ce[2] - ce[0]), rel=2e-3)
     assert found["kl_div_score"][0] == pytest.approx(1 - kl[0] / kl[1], rel=1e-3)

@@ -71,7 +71,7 @@ def test_what_a_file_cannot_support_is_skipped_with_the_reason(tmp_path):
     [
         ([], "no labelled texts"),
         ([{"text": "a", "class": 1}], "no label; its columns are: text, class"),
-        ([{"text": "a", "label": 1, "split": "dev"}], "split 'dev'"),
+        ([{"text": "a", "label": 1, "split": "extra"}], "split 'extra'"),
         ([{"text": str(i), "label": i} for i in range(201)], "limits"),
     ],
 )

@@ -4,8 +4,10 @@ import transformers
 from tiny import write_rows
 
 from isotrope import InputError
-from isotrope.text.contexts import Contexts, Vocabulary
+from isotrope.text.contexts import Contexts
 from isotrope.text.documents import Documents
+from isotrope.text.held_out import TrainedOn
+from isotrope.text.vocabulary import Vocabulary
 
 
 @pytest.fixture(scope="module")
@@ -31,12 +33,12 @@ def test_no_copy_of_a_held_out_document_is_trained_on(tmp_path, vocabulary):
     text = contexts(
         write_rows(tmp_path / "a.jsonl", [{"text": f"w{i} " * 30} for i in range(100)] * 2), vocabulary
     )
-    held_out = set(text.held_out(16).flat) - {0}
+    held_out = set(text.held_out(16).tokens.flat) - {0}
     for epoch in 0, 1:
         trained = np.concatenate(list(text.training(epoch)))
         assert not held_out & set(trained)
         assert np.count_nonzero(trained) == (100 - len(held_out)) * 60
-    assert np.array_equal(text.first(5), text.held_out(16)[:5])
+    assert set(text.unseen(999, TrainedOn([text.training_documents()])).tokens.flat) - {0} == held_out
 
 
 def test_chats_go_through_the_template(vocabulary):

@@ -14,6 +14,7 @@ from tiny import write_rows
 from isotrope import InputError
 from isotrope.text import tables
 from isotrope.text.documents import Documents
+from isotrope.text.pieces import in_pieces, whole
 from isotrope.text.shuffling import shuffled
 
 TEXTS = ["one, two", 'say "hi"; go', "naïve"]
@@ -30,8 +31,9 @@ SAVED = {
 }
 
 
-def read(*names, longest=1000, **options):
-    return list(Documents([str(name) for name in names], **options).read(np.random.default_rng(0), longest))
+def read(*names, **options):
+    documents = Documents([str(name) for name in names], **options)
+    return list(documents.read(np.random.default_rng(0), lambda document: [document], longest=1000))
 
 
 @pytest.mark.parametrize("name", SAVED)
@@ -97,9 +99,9 @@ def test_line_limit(tmp_path, monkeypatch):
         read(write_rows(tmp_path / "a.jsonl", [{"text": "x" * 200}]))
 
 
-def test_long_documents_come_whole_in_pieces(tmp_path):
+def test_long_documents_come_whole_in_pieces():
     text = " ".join(map(str, range(3000)))
-    pieces = read(write_rows(tmp_path / "a.jsonl", [{"text": text}]))
+    pieces = [piece.content for piece in in_pieces(whole(text), 1000)]
     assert "".join(pieces) == text
     assert max(map(len, pieces)) <= 1000
 

@@ -37,7 +37,7 @@ def test_gradient_matches_autograd_through_the_stock_model(source, loss, transco
             logs = model(tokens).logits.log_softmax(-1)
         kl = (clean.exp() * (clean - logs)).sum(-1)[kept].sum()
         ce = torch.nn.functional.nll_loss(
-            logs[:, :-1][kept[:, :-1]], tokens[:, 1:][kept[:, :-1]], reduction="sum"
+            logs[:, :-1][kept[:, :-1]], tokens[:, 1:][kept[:, :-1]], ignore_index=0, reduction="sum"
         )
         return (kl if loss == "kl" else ce) * (reference.squared(rows[:, -32:] - output) / kl).detach()
 

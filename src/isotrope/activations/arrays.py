@@ -11,13 +11,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from xxhash import xxh3_64_intdigest
 
 from isotrope.activations.prefetch import depth_for, prefetched
 from isotrope.errors import InputError, explained
-from isotrope.storage import open_tensors, read_notes
+from isotrope.tensor_files import damaged, open_tensors, read_notes, read_tensors
 
 BLOCK_ROWS = 128
 BLOCKS_PER_CHUNK = 32
+# Shards are read in parts, so each run of this many rows has a checksum of its own.
+CHECKED_ROWS, ROW_CHECKSUMS = 32, "row_checksums"
 
 
 @dataclass(frozen=True)
@@ -61,10 +64,22 @@ def on_disk(path: Path) -> Array:
         return _safetensors(path)
     if path.suffix.lower() != ".npy":
         raise InputError(f"{path} is neither a folder from collect nor a .npy or .safetensors file")
+    with explained(f"cannot read {path}", OSError), path.open("rb") as file:
+        zipped = file.read(2) == b"PK"
+    if zipped:
+        raise InputError(f"{path} is an .npz archive; save its array with numpy.save")
     with explained(f"cannot read {path}", OSError, ValueError, EOFError):
-        whole = np.load(path, mmap_mode="r")
+        whole = np.lib.format.open_memmap(path, mode="r")
     layout = whole.dtype, "r", whole.offset, whole.shape, "F" if np.isfortran(whole) else "C"
     return Array(str(path), whole.shape, lambda a, b: as_rows(np.memmap(path, *layout)[a:b], str(path)))  # type: ignore[call-overload]
+
+
+def row_checksums(rows: Tensor) -> list[int]:
+    """Of contiguous rows on the CPU."""
+    content = rows.view(torch.uint8).numpy()
+    return [
+        xxh3_64_intdigest(content[i : i + CHECKED_ROWS].data) >> 1 for i in range(0, len(rows), CHECKED_ROWS)
+    ]
 
 
 def _safetensors(path: Path) -> Array:
@@ -85,7 +100,7 @@ def _safetensors(path: Path) -> Array:
         length = int.from_bytes(file.read(8), "little")
         offset = 8 + length + json.loads(file.read(length))[key]["data_offsets"][0]
 
-    def stored(start: int, stop: int) -> Tensor:
+    def read(start: int, stop: int) -> Tensor:
         """A plain read is several times faster than opening the file through safetensors."""
         rows = torch.empty(stop - start, shapes[key][1], dtype=dtype)
         with explained(f"cannot read {path}", OSError), path.open("rb") as file:
@@ -94,7 +109,18 @@ def _safetensors(path: Path) -> Array:
                 raise InputError(f"{path} has been cut short")
         return rows
 
-    return Array(str(path), shapes[key], stored, read_notes(path).get("scale", 1.0))
+    if ROW_CHECKSUMS not in shapes:
+        return Array(str(path), shapes[key], read, read_notes(path).get("scale", 1.0))
+    expected = read_tensors(path, [ROW_CHECKSUMS])[ROW_CHECKSUMS].numpy().copy()
+
+    def checked(start: int, stop: int) -> Tensor:
+        first, last = start // CHECKED_ROWS, -(-stop // CHECKED_ROWS)
+        rows = read(first * CHECKED_ROWS, min(last * CHECKED_ROWS, shapes[key][0]))
+        if row_checksums(rows) != expected[first:last].tolist():
+            raise damaged(path)
+        return rows[start % CHECKED_ROWS :][: stop - start]
+
+    return Array(str(path), shapes[key], checked, read_notes(path).get("scale", 1.0))
 
 
 class Blocks:

@@ -22,6 +22,7 @@ TOKENS_PER_DIMENSION = 4
 @dataclass(frozen=True)
 class Calibration:
     exclusion: Exclusion
+    median_norm: float
     precision: str
     error: float  # median, after whitening, against float32
     halves_suffice: bool  # whether the error stays within the limit when stored as float16
@@ -40,7 +41,7 @@ def whitened_error(x: Tensor, exact: Tensor, whitener: Whitener) -> float:
 
 
 def calibrate(
-    tap: Tap, contexts: Tensor, max_norm_ratio: float, ladder: Sequence[Precision] | None
+    tap: Tap, contexts: Tensor, max_norm_ratio: float | None, ladder: Sequence[Precision] | None
 ) -> Calibration:
     """Leaves the tap in the first precision of `ladder` that suffices. None rules out all 16-bit numbers."""
     tap.use(FLOAT32)
@@ -53,8 +54,9 @@ def calibrate(
     )
     kept, _ = exclusion.apply(exact, tokens)
     exact = exact[kept]
+    median = float(exact[:, tap.input_columns :].norm(dim=1).median())
     if ladder is None or len(exact) < 2 * d:
-        return Calibration(exclusion, FLOAT32.name, 0.0, halves_suffice=False)
+        return Calibration(exclusion, median, FLOAT32.name, 0.0, halves_suffice=False)
     whitener = Whitener.pca(Moments.of([exact]))
     for precision in [*ladder, FLOAT32]:
         tap.use(precision)
@@ -64,4 +66,4 @@ def calibrate(
             break
     halves, scale = to_halves(x)
     stored_error = whitened_error(halves.float() * scale, exact, whitener)
-    return Calibration(exclusion, precision.name, error, stored_error <= ERROR_LIMIT)
+    return Calibration(exclusion, median, precision.name, error, stored_error <= ERROR_LIMIT)

@@ -9,6 +9,13 @@ from torch import Tensor
 
 from isotrope.errors import InputError
 
+# Attention sinks lie above this multiple of the median norm wherever they hold much of the variance.
+SINK_RATIO = 3.0
+# Large rows are signal if they are this share of all. Sinks point one way, and rows that do need more.
+REAL_SHARE, REAL_SHARE_IF_ALIGNED = 0.02, 0.05
+# The length of the mean of their directions: over 0.95 for sinks, under 0.6 for large outputs of attention.
+ALIGNED = 0.8
+
 
 @dataclass(frozen=True)
 class TokenCounts:
@@ -37,15 +44,18 @@ class Exclusion:
         x: Tensor,
         tokens: Tensor | None,
         special_ids: tuple[int, ...],
-        ratio: float,
+        ratio: float | None,
         input_columns: int = 0,
     ) -> Self:
-        """Fix the limit at `ratio` times a sample's median norm, so that it does not vary by batch."""
+        """Fix the limit on a sample, so that it does not vary by batch. `ratio` is --max-norm-ratio."""
         ordinary, _ = cls(special_ids, None, input_columns).apply(x, tokens)
         if not ordinary.any():
             raise InputError("the data holds nothing but padding and special tokens")
-        median = float(_norms(x[..., input_columns:])[ordinary].median())
-        return cls(special_ids, ratio * median if math.isfinite(ratio) else None, input_columns)
+        rows = x[..., input_columns:][ordinary]
+        if ratio is None:
+            return cls(special_ids, _sink_limit(rows, from_model=tokens is not None), input_columns)
+        limit = ratio * float(_norms(rows).median()) if math.isfinite(ratio) else None
+        return cls(special_ids, limit, input_columns)
 
     def apply(self, x: Tensor, tokens: Tensor | None = None) -> tuple[Tensor, TokenCounts]:
         """Which rows of x [..., d] are kept. Where there are no token ids, all-zero rows are padding."""
@@ -56,6 +66,24 @@ class Exclusion:
         high = (norms > (self.max_norm or math.inf)) & ~special
         kept = ~(special | high)
         return kept, TokenCounts(*torch.stack([kept, special, high]).flatten(1).sum(1).tolist())
+
+
+def _sink_limit(rows: Tensor, from_model: bool) -> float:
+    """Three times the median norm, or that of the large rows for as long as these are signal.
+
+    In a model's short contexts, sinks can be any share of the tokens.
+    """
+    norms = _norms(rows)
+    large = torch.ones_like(norms, dtype=torch.bool)
+    while True:
+        limit = SINK_RATIO * float(norms[large].median())
+        large = norms > limit
+        share = float(large.float().mean())
+        if share < REAL_SHARE:
+            return limit
+        aligned = (rows[large] / norms[large, None]).mean(0).norm() > ALIGNED
+        if aligned and (from_model or share < REAL_SHARE_IF_ALIGNED):
+            return limit
 
 
 def _norms(x: Tensor) -> Tensor:

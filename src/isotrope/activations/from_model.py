@@ -19,8 +19,11 @@ from isotrope.activations.tap import Tap
 from isotrope.config import ModelOptions, SourceOptions
 from isotrope.devices import use_device
 from isotrope.errors import InputError
+from isotrope.progress import note
+from isotrope.resources import check_memory
 from isotrope.text.contexts import Contexts
 from isotrope.text.documents import Documents
+from isotrope.text.version_1 import ContextsV1, DocumentsV1
 from isotrope.world import world
 
 DEFAULT_CONTEXT = 128
@@ -28,21 +31,30 @@ DEFAULT_CONTEXT = 128
 CHUNK_TOKENS = 16_384
 
 
+def documents_of(options: ModelOptions) -> Documents:
+    kind = DocumentsV1 if getattr(options, "data_version", None) == 1 else Documents
+    return kind(options.data, options.text_column, options.split)
+
+
 def text_identity(options: ModelOptions) -> dict[str, Any]:
     """The model and the data, by content where they are local."""
-    documents = Documents(options.data, options.text_column, options.split)
-    return {"model": model_identity(options.model or ""), "data": documents.identity()}
+    return {"model": model_identity(options.model or ""), "data": documents_of(options).identity()}
 
 
 def open_model_and_text(options: SourceOptions) -> tuple[Tap, Contexts]:
     """The model's weights are not loaded yet, so that mistakes show quickly."""
     if options.model is None or options.layer is None:
         raise InputError("give --model and --layer")
-    documents = Documents(options.data, options.text_column, options.split)
+    documents = documents_of(options)
     tap = Tap(options.model, options.layer, use_device(options.device), options.revision, options.transcode)
     length = options.context or min(DEFAULT_CONTEXT, tap.longest)
     tap.check_context(length)
-    return tap, Contexts(documents, tap.vocabulary, length, options.held_out_tokens, options.seed)
+    # At most a tenth of the text is held out, and a token takes at least a byte.
+    most = sum(file.stat().st_size for file in documents.files) // 10 or options.held_out_tokens
+    d = tap.files.skeleton.get_input_embeddings().weight.shape[1]
+    check_memory(torch.device("cpu"), 8 * d * min(options.held_out_tokens, most), "--held-out-tokens")
+    kind = ContextsV1 if options.data_version == 1 else Contexts
+    return tap, kind(documents, tap.vocabulary, length, options.held_out_tokens, options.seed)
 
 
 class ModelSource:
@@ -58,9 +70,14 @@ class ModelSource:
         self.tap, self.contexts = opened or open_model_and_text(options)
         documents, length = self.contexts.documents, self.contexts.length
         # Shuffled, so that its first rows are a fair sample.
-        self._held_out_contexts = np.random.default_rng(options.seed).permutation(
-            self.contexts.held_out(length)
-        )
+        held_out = self.contexts.held_out(length)
+        order = np.random.default_rng(options.seed if options.data_version == 1 else 0)
+        self._held_out = held_out.rows(order.permutation(len(held_out.tokens)))
+        self._held_out_kept: list[Tensor] = []
+        if self.contexts.holds_out_ends:
+            note(
+                f"{documents.name} has too few documents to hold one out, so their last tenths are held out."
+            )
         ladder = reduced_precisions(self.tap.device, options.precision) if ladder is None else ladder
         # All measure, since all have to load the model anyway, and the leader's result holds.
         measure = partial(calibrate, self.tap, self.held_out_contexts(), options.max_norm_ratio, ladder)
@@ -75,8 +92,8 @@ class ModelSource:
             module=self.tap.site.module,
             hook_name=self.tap.site.hook_name,
             context=length,
-            # Folder names can be private, and this goes wherever the SAE is shared.
-            data=documents.name if documents.on_hub else ", ".join(file.name for file in documents.files[:5]),
+            data=documents.short_name,
+            data_version=options.data_version,
             precision=self.calibration.precision,
             precision_error=self.calibration.error,
             input_hook_name=self.tap.site.input_hook_name if options.transcode else None,
@@ -95,18 +112,29 @@ class ModelSource:
             while group := list(itertools.islice(rows, self._rows_per_chunk)):
                 yield torch.from_numpy(np.stack(group)), epoch
 
-    def _chunk(self, tokens: Tensor, epoch: int = 0) -> Chunk:
+    def _chunk(self, tokens: Tensor, epoch: int) -> Chunk:
         x = self.tap.read(tokens)
         kept, counts = self.exclusion.apply(x, tokens.to(x.device))
         return Chunk(x[kept], counts, epoch)
 
     def held_out_contexts(self) -> Tensor:
-        return torch.from_numpy(self._held_out_contexts)
+        return torch.from_numpy(self._held_out.tokens)
 
     def held_out_chunks(self) -> Iterator[Tensor]:
-        return (
-            self._chunk(tokens).rows.cpu() for tokens in self.held_out_contexts().split(self._rows_per_chunk)
-        )
+        kept = []
+        for tokens in self.held_out_contexts().split(self._rows_per_chunk):
+            x = self.tap.read(tokens)
+            kept.append(self.exclusion.apply(x, tokens.to(x.device))[0])
+            yield x[kept[-1]].cpu()
+        self._held_out_kept = kept
+
+    def held_out_documents(self) -> tuple[Tensor, Tensor]:
+        """Known once the held-out rows have been read."""
+        documents = torch.from_numpy(self._held_out.documents)
+        return documents[torch.cat(self._held_out_kept).cpu()], documents
+
+    def training_documents(self) -> np.ndarray | None:
+        return self.contexts.training_documents()
 
     def held_out(self) -> Tensor:
         return torch.cat(list(self.held_out_chunks()))

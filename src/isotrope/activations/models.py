@@ -10,12 +10,13 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 
 from isotrope.errors import InputError, explained
-from isotrope.storage import fingerprint
+from isotrope.fingerprints import fingerprint
+from isotrope.paths import expanded
 
 
 def model_identity(name: str) -> Any:
     """A Hub id, or the content of a folder."""
-    folder = Path(name).expanduser()
+    folder = expanded(name)
     if not folder.is_dir():
         return name
     return {
@@ -31,7 +32,7 @@ class ModelFiles:
     def __init__(self, name: str, revision: str | None = None) -> None:
         import transformers
 
-        folder = Path(name).expanduser()
+        folder = expanded(name)
         self.name = str(folder.resolve()) if folder.is_dir() else name
         self._revision = revision
         self._options = {"revision": revision, "trust_remote_code": False}

@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from isotrope.activations.exclusion import Exclusion, TokenCounts
+from isotrope.text.held_out import TrainedOn
 from isotrope.world import world
 
 
@@ -26,6 +28,7 @@ class Provenance:
     precision: str | None = None
     precision_error: float | None = None
     input_hook_name: str | None = None  # for a transcoder
+    data_version: int = 2  # as the option
     synthetic: dict[str, Any] | None = None  # the options and seed of data with known features
 
 
@@ -33,6 +36,19 @@ class Chunk(NamedTuple):
     rows: Tensor  # [n, d] float32, with excluded tokens already left out
     counts: TokenCounts
     epoch: int
+
+
+class WithoutText:
+    """For a source that does not come from a model."""
+
+    def held_out_contexts(self) -> None:
+        return None
+
+    def held_out_documents(self) -> None:
+        return None
+
+    def training_documents(self) -> None:
+        return None
 
 
 class Source(Protocol):
@@ -49,6 +65,18 @@ class Source(Protocol):
 
     def held_out_contexts(self) -> Tensor | None:
         """The token ids behind them, if they came from a model."""
+
+    def held_out_documents(self) -> tuple[Tensor, Tensor] | None:
+        """The key of the document of each of those rows, and of each of those tokens, if known."""
+
+    def training_documents(self) -> np.ndarray | None:
+        """The keys of the documents behind this process's chunks so far, if known."""
+
+
+def training_documents(source: Source) -> np.ndarray | None:
+    """Those of all processes."""
+    keys = world().gather(source.training_documents())
+    return None if keys[0] is None else TrainedOn(keys).keys
 
 
 def shared_chunks(

@@ -7,12 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from isotrope.activations.arrays import Blocks, on_disk
+from isotrope.activations.arrays import ROW_CHECKSUMS, Blocks, on_disk, row_checksums
 from isotrope.activations.calibration import to_halves
 from isotrope.activations.exclusion import Exclusion, TokenCounts
 from isotrope.activations.source import Chunk, Provenance
 from isotrope.errors import InputError
-from isotrope.storage import check_version, read_json, read_tensors, write_tensors
+from isotrope.fingerprints import sampled_fingerprint
+from isotrope.migrations import read_record
+from isotrope.paths import found_again
+from isotrope.storage import digest, entries_of
+from isotrope.tensor_files import read_notes, read_tensors, write_tensors
+from isotrope.text.held_out import read_document_keys
 
 RECORD = "store.json"
 HELD_OUT = "held-out.safetensors"
@@ -24,7 +29,9 @@ def shard_path(folder: Path, number: int) -> Path:
 
 def write_shard(path: Path, rows: Tensor, halves: bool, **others: Tensor) -> None:
     values, scale = to_halves(rows) if halves and len(rows) else (rows, 1.0)
-    write_tensors(path, {"activations": values.cpu(), **others}, scale=scale)
+    values = values.cpu().contiguous()
+    checksums = torch.tensor(row_checksums(values), dtype=torch.int64)
+    write_tensors(path, {"activations": values, ROW_CHECKSUMS: checksums, **others}, scale=scale)
 
 
 class Store:
@@ -32,16 +39,26 @@ class Store:
 
     def __init__(self, folder: Path, seed: int = 0) -> None:
         self.folder, self.seed = folder, seed
-        self.record = check_version(read_json(folder / RECORD), folder / RECORD)
-        if not self.record.get("finished"):
+        self.record = record = read_record(folder / RECORD)
+        if not record.get("finished"):
             raise InputError(f"{folder} is unfinished; run the same collect command again to finish it")
-        self.provenance = Provenance(**self.record["provenance"])
-        rule = self.record["exclusion"]
-        self.exclusion = Exclusion(**rule | {"special_ids": tuple(rule["special_ids"])})
-        self.counts = TokenCounts(**self.record["counts"])
-        self.blocks = Blocks([on_disk(shard_path(folder, number)) for number in range(self.record["shards"])])
+        with entries_of(folder / RECORD):
+            model = found_again(record.get("model_folder", ()), folder) or record["provenance"]["model"]
+            moved = {"model": model, "data_version": record["settings"]["data_version"]}
+            self.provenance = Provenance(**record["provenance"] | moved)
+            rule = record["exclusion"]
+            self.exclusion = Exclusion(**rule | {"special_ids": tuple(rule["special_ids"])})
+            self.counts, self.options = TokenCounts(**record["counts"]), {**record["config"]}
+            self._shards = [shard_path(folder, number) for number in range(record["shards"])]
+            self.blocks = Blocks(list(map(on_disk, self._shards)))
+        self._held_out = on_disk(folder / HELD_OUT)
         self.d = self.blocks.d
         self.size: int | None = self.blocks.rows
+
+    def fingerprint(self) -> str:
+        outline = digest([self.record["counts"], sampled_fingerprint([self.folder / HELD_OUT])])
+        checksums = [read_notes(path).get("checksums") for path in self._shards]
+        return f"{outline}-{digest(checksums)}" if any(checksums) else outline
 
     def __fspath__(self) -> str:
         return str(self.folder)
@@ -62,8 +79,16 @@ class Store:
             yield Chunk(rows, TokenCounts(kept=len(rows)), epoch)
 
     def held_out(self) -> Tensor:
-        array = on_disk(self.folder / HELD_OUT)
-        return array.read(0, array.shape[0])
+        return self._held_out.read(0, self._held_out.shape[0])
 
     def held_out_contexts(self) -> Tensor:
-        return read_tensors(self.folder / HELD_OUT)["tokens"]
+        return read_tensors(self.folder / HELD_OUT, ["tokens"])["tokens"]
+
+    def held_out_documents(self) -> tuple[Tensor, Tensor] | None:
+        if self.provenance.data_version == 1:
+            return None
+        saved = read_tensors(self.folder / HELD_OUT, ["row_documents", "token_documents"])
+        return saved["row_documents"], saved["token_documents"]
+
+    def training_documents(self) -> np.ndarray | None:
+        return None if self.provenance.data_version == 1 else read_document_keys(self.folder)

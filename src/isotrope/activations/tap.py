@@ -1,21 +1,20 @@
 """A model run up to one module, or on from it."""
 
 import copy
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cached_property, partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from isotrope.activations.mixed_precision import FLOAT32, Precision, set_precision, swap_layers
 from isotrope.activations.models import ModelFiles
 from isotrope.activations.sites import Site, find_site
 from isotrope.errors import InputError
 from isotrope.resources import check_memory
-from isotrope.text.contexts import Vocabulary
+from isotrope.text.vocabulary import Vocabulary
 
 
 class _Reached(Exception):
@@ -28,6 +27,19 @@ def first_of(output: Any) -> Any:
 
 def with_first(output: Any, x: Tensor) -> Any:
     return (x, *output[1:]) if isinstance(output, tuple | list) else x
+
+
+@contextmanager
+def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    before = vars(module).get("forward")
+    module.forward = forward
+    try:
+        yield
+    finally:
+        if before:
+            module.forward = before
+        else:
+            del module.forward
 
 
 def module_input(args: tuple[Any, ...], keywords: dict[str, Any]) -> Tensor:
@@ -167,9 +179,7 @@ class Tap:
         with ExitStack() as stack:
             if block_output is not None:
                 for block in self.model.get_submodule(self.site.blocks)[: (self.site.block or 0) + 1]:
-                    stack.enter_context(
-                        patch.object(block, "forward", lambda *_, **__: with_first(block_output, x))
-                    )
+                    stack.enter_context(replaced_forward(block, lambda *_, **__: with_first(block_output, x)))
             stack.enter_context(
                 self._hooked(
                     self.site, lambda _a, _k, output: with_first(output, x.reshape(first_of(output).shape))

@@ -17,9 +17,9 @@ from isotrope.devices import use_device
 from isotrope.errors import InputError
 from isotrope.evaluation.bench import Bench
 from isotrope.evaluation.subject import subject_of
+from isotrope.jobs import JobFolder
 from isotrope.paths import short_names
 from isotrope.progress import Progress, note
-from isotrope.storage import JobFolder
 from isotrope.text.contexts import Contexts
 from isotrope.text.documents import Documents
 
@@ -30,7 +30,7 @@ def browse(
     saes: Given | Sequence[Given] | Mapping[str, Given], config: BrowseConfig | None = None, /, **options: Any
 ) -> Path:
     """Write pages for one SAE, or for two side by side, and return the index's path. See `BrowseConfig`."""
-    config = BrowseConfig.of(config, options)
+    config = BrowseConfig.continued(config, options)
     device, named = use_device(config.device), by_name(saes)
     if not 1 <= len(named) <= 2:
         raise InputError(f"browse takes one SAE or two, not {len(named)}")
@@ -50,6 +50,7 @@ def browse(
         "browse.json",
         settings | {"sae": {"content": [sae.checksum() for sae in loaded.values()]}},
     )
+    folder.require("index.html", "data/index.js")
     if not folder.finished:
         documents = Documents(config.data, config.text_column, config.split)
         bench = Bench(tap := subject.tap(device), subject, place)

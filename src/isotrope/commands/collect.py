@@ -10,12 +10,14 @@ from torch import Tensor
 
 from isotrope.activations.exclusion import TokenCounts
 from isotrope.activations.from_model import ModelSource, sources_side_by_side, text_identity
-from isotrope.activations.source import shared_chunks
+from isotrope.activations.source import shared_chunks, training_documents
 from isotrope.activations.store import HELD_OUT, RECORD, Store, shard_path, write_shard
 from isotrope.config import CollectConfig, Runtime
+from isotrope.jobs import JobFolder
+from isotrope.paths import whereabouts
 from isotrope.progress import Progress, note
 from isotrope.resources import check_disk
-from isotrope.storage import JobFolder
+from isotrope.text.held_out import write_document_keys
 from isotrope.world import world
 
 SHARD_BYTES = 2**27
@@ -33,7 +35,7 @@ def collect(config: CollectConfig | None = None, /, **options: Any) -> Any:
 
     Returns the `Store`; for several layers, a dict of them by layer.
     """
-    config = CollectConfig.of(config, options)
+    config = CollectConfig.continued(config, options)
     layers, identity = config.per_layer(), text_identity(config)
     folders = [
         JobFolder(
@@ -69,10 +71,11 @@ class _Writer:
 
     def begin(self, config: CollectConfig) -> None:
         if not self.folder.record:
-            description = {
+            description: dict[str, Any] = {
                 "provenance": asdict(self.source.provenance),
                 "exclusion": asdict(self.source.exclusion),
             }
+            description["model_folder"] = whereabouts(self.source.provenance.model, self.folder.path)
             self.folder.update(config=config.as_json(), **description, shards=0, chunks=0, counts={})
         elif self.source.provenance.precision_error > self.folder.record["provenance"]["precision_error"]:
             # Continued on other hardware, a store is as good as its worst part.
@@ -90,6 +93,10 @@ class _Writer:
             self.counts += replace(chunk.counts, kept=len(self._shard[-1]))
             self.chunk += 1
         self.done = not chunk or self.counts.kept == self.tokens
+        if self.done:
+            # Before the last shard, since a store that has that never reads its text again.
+            keys = training_documents(self.source)
+            self.folder.world.by_leader(lambda: write_document_keys(self.folder.path, keys))
         if self._shard and (self.done or sum(rows.nbytes for rows in self._shard) >= SHARD_BYTES):
             number = self.folder.record["shards"]
             self.folder.world.by_leader(
@@ -124,5 +131,12 @@ def _write_shards(writers: list[_Writer], config: CollectConfig) -> None:
 def _write_held_out(writers: list[_Writer]) -> None:
     chunks = zip(*(writer.source.held_out_chunks() for writer in writers), strict=True)
     for writer, rows in zip(writers, zip(*chunks, strict=True), strict=True):
-        tokens = writer.source.held_out_contexts()
-        write_shard(writer.folder.path / HELD_OUT, torch.cat(rows), writer.halves, tokens=tokens)
+        row_documents, token_documents = writer.source.held_out_documents()
+        write_shard(
+            writer.folder.path / HELD_OUT,
+            torch.cat(rows),
+            writer.halves,
+            tokens=writer.source.held_out_contexts(),
+            row_documents=row_documents,
+            token_documents=token_documents,
+        )

@@ -1,15 +1,14 @@
-"""`isotrope demo`: a plain and a whitened SAE on Pythia-70m, side by side."""
+"""`isotrope demo`: SAEs on Pythia-70m with no whitening, the paper's and gentle, side by side."""
 
 from typing import Any
 
-from isotrope.activations.from_model import DEFAULT_CONTEXT
 from isotrope.commands.collect import collect
 from isotrope.commands.evaluate import evaluate
 from isotrope.commands.train import train_many
 from isotrope.config import DemoConfig
+from isotrope.jobs import JobFolder
 from isotrope.progress import note
 from isotrope.report.scores import Evaluation
-from isotrope.storage import JobFolder
 
 MODEL, LAYER = "EleutherAI/pythia-70m-deduped", 3
 STORED_TOKENS, CE_TOKENS = 500_000, 16_384
@@ -26,14 +25,14 @@ def demo(config: DemoConfig | None = None, /, **options: Any) -> Evaluation:
         store = collect(
             model=MODEL, layer=LAYER, data="sample", tokens=STORED_TOKENS, out=out / "activations", **runtime
         )
-        conditions = {"plain": "none", "whitened": "pca"}
+        conditions = {"plain": "none", "paper": "pca", "gentle": "gentle"}
         variants = [{"whitening": whitening, "out": out / name} for name, whitening in conditions.items()]
         runs = train_many(variants, activations=store, **TRAINING, **runtime)
         results = evaluate(
             dict(zip(conditions, runs, strict=True)),
             data="sample",
-            # The text that `collect` held out comes first.
-            tokens=(len(store.held_out_contexts()) - 1) * DEFAULT_CONTEXT,
+            # The rest of the text is trained on.
+            tokens=store.held_out_contexts().numel(),
             ce_tokens=CE_TOKENS,
             tasks="sample",
             cache=out / "cache",
@@ -41,7 +40,7 @@ def demo(config: DemoConfig | None = None, /, **options: Any) -> Evaluation:
             **runtime,
         )
     note(
-        f"Both SAEs are in {out}. A run this small shows the tool at work; it does not test the paper.\n",
+        f"The SAEs are in {out}. A run this small shows the tool at work; it does not test the paper.\n",
         config.quiet,
     )
     return results

@@ -17,14 +17,14 @@ from isotrope.evaluation.recovery import is_synthetic, score_synthetic
 from isotrope.evaluation.saebench_tasks import saebench_tasks
 from isotrope.evaluation.scoring import PROBE_METRICS, Scores, references, score
 from isotrope.evaluation.subject import Subject, subject_of
-from isotrope.evaluation.task_files import read_task
+from isotrope.evaluation.task_files import find_tasks, read_task
 from isotrope.evaluation.tasks import Task
-from isotrope.paths import find_files
 from isotrope.report.scores import Evaluation
 from isotrope.sae import SAE
 from isotrope.storage import read_json, write_json
-from isotrope.text.documents import SAMPLE, Documents
-from isotrope.text.tables import READERS, kind_of
+from isotrope.text.contexts import Packed
+from isotrope.text.documents import Documents
+from isotrope.text.held_out import TrainedOn
 
 
 def evaluate(
@@ -49,9 +49,17 @@ class Evaluator:
     """Keeps tasks, probes and the model between calls."""
 
     def __init__(
-        self, config: EvalConfig, contexts: np.ndarray | None = None, tasks: list[Task] | None = None
+        self,
+        config: EvalConfig,
+        contexts: Packed | None = None,
+        tasks: list[Task] | None = None,
+        trained_on: Sequence[np.ndarray | None] = (),
     ) -> None:
-        """`contexts` and `tasks` stand in for the text and the tasks that the config names."""
+        """`contexts` and `tasks` stand in for the text and the tasks that the config names.
+
+        `trained_on` is the documents of other SAEs that these will be compared with.
+        """
+        self._trained_on = TrainedOn(trained_on)
         self.config, self._contexts, self._tasks = config, contexts, tasks
         self._device = use_device(config.device)
         self._bench: Bench | None = None
@@ -62,12 +70,17 @@ class Evaluator:
     def each(self, saes: Mapping[str, Given]) -> Iterator[Scores]:
         """Scores as they finish, layer by layer."""
         subjects: dict[Subject, list[str]] = {}
+        documents: list[np.ndarray | None] = [self._trained_on.keys]
         for name, given in saes.items():
             if is_synthetic(sae := self._load(given)):
                 yield score_synthetic(name, sae, self.config)
             else:
                 subjects.setdefault(subject_of(sae, name, self.config), []).append(name)
+            # SAEs that stand side by side are scored on the same text, which none of them was trained on.
+            documents.append(sae.training_documents)
             del sae
+        if len((trained_on := TrainedOn(documents)).keys) > len(self._trained_on.keys):
+            self._trained_on = trained_on
         with_references = set()
         for subject, names in subjects.items():
             bench = self._bench_for(subject)
@@ -87,27 +100,17 @@ class Evaluator:
 
     def _bench_for(self, subject: Subject) -> Bench:
         old = self._bench
-        if old is None or old.subject != subject:
+        if old is None or old.subject != subject or old.trained_on is not self._trained_on:
             limits: dict[str, Any] = {"max_norm": subject.max_norm, "max_norm_ratio": subject.max_norm_ratio}
             tap = old.tap if old and replace(old.subject, **limits) == subject else subject.tap(self._device)
-            self._bench = old = Bench(tap, subject, self.config, self._contexts)
+            self._bench = old = Bench(tap, subject, self.config, self._contexts, self._trained_on)
         return old
-
-
-def task_files(names: Sequence[str]) -> list[Path]:
-    names = [
-        str(SAMPLE.with_name("tasks")) if name == "sample" and not Path(name).exists() else name
-        for name in names
-    ]
-    return find_files(
-        [name for name in names if name != "saebench"], lambda path: kind_of(path) in READERS, "task files"
-    )
 
 
 def load_tasks(config: EvalConfig) -> list[Task]:
     if not (metrics := set[str](config.metrics) & set(PROBE_METRICS)):
         return []
-    files = task_files(config.tasks)
+    files = find_tasks(config.tasks)
     stems = [file.name.split(".")[0] for file in files]
     names = [stem if stems.count(stem) == 1 else str(file) for stem, file in zip(stems, files, strict=True)]
     tasks = [

@@ -8,14 +8,8 @@ from typing import Any
 from isotrope.commands.given import Given, opened
 from isotrope.config import ExportConfig
 from isotrope.errors import explained
-from isotrope.formats import dictionary_learning, saelens, sparsify
-from isotrope.storage import check_unoccupied
-
-_WRITERS = {
-    "saelens": saelens.write,
-    "sparsify": sparsify.write,
-    "dictionary_learning": dictionary_learning.write,
-}
+from isotrope.formats import write_sae
+from isotrope.jobs import check_unoccupied
 
 
 def export(sae: Given, config: ExportConfig | None = None, /, **options: Any) -> Path:
@@ -25,7 +19,7 @@ def export(sae: Given, config: ExportConfig | None = None, /, **options: Any) ->
     sae = opened(sae)
     # Written aside first, so that a refusal leaves nothing behind.
     with explained(f"cannot write {config.out}", OSError), tempfile.TemporaryDirectory() as aside:
-        _WRITERS[config.format](sae, Path(aside))
+        write_sae(sae, Path(aside), config.format)
         config.out.mkdir(parents=True, exist_ok=True)
         for file in Path(aside).iterdir():
             shutil.move(file, config.out)

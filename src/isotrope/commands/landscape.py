@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from isotrope.config import LandscapeConfig
+from isotrope.jobs import JobFolder
 from isotrope.progress import Progress
 from isotrope.report.landscape import draw
 from isotrope.report.text import aligned
 from isotrope.simulation.claims import CLAIMS, STARTS, measure
 from isotrope.simulation.landscape import Landscape, Mixture, random_dictionary, sparse_sources
-from isotrope.storage import JobFolder, replacing
+from isotrope.storage import replacing
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,9 @@ class LandscapeResult:
 
 def landscape(config: LandscapeConfig | None = None, /, **options: Any) -> LandscapeResult:
     """The options are those of `LandscapeConfig`."""
-    config = LandscapeConfig.of(config, options)
+    config = LandscapeConfig.continued(config, options)
     folder = JobFolder(config.out, "landscape.json", config.as_json(exclude={"out", "quiet"}))
+    folder.require("landscapes.npz", "figure-1.png", "figure-2.png")
     with folder.claimed():
         if not folder.finished:
             folder.update()

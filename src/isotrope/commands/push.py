@@ -1,6 +1,5 @@
 """`isotrope push`: upload an SAE to the Hugging Face Hub, with a model card."""
 
-import json
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from isotrope.commands.given import Given, opened
 from isotrope.config import PushConfig
 from isotrope.errors import InputError, explained
 from isotrope.formats import saelens
+from isotrope.formats.common import without_paths
 from isotrope.report.card import model_card
 from isotrope.sae import SAE
 from isotrope.storage import read_json
@@ -24,11 +24,7 @@ def push(sae: Given, config: PushConfig | None = None, /, **options: Any) -> str
     repository, folder = f"{owner}/{name}", "/".join(inside)
     record = read_json(path) if not isinstance(sae, SAE) and (path := Path(sae, RECORD)).exists() else {}
     sae = opened(sae)
-    # A model in a local folder is named without the path to it.
-    if Path(model := sae.metadata.get("model_name") or "").is_absolute():
-        sae.metadata = json.loads(
-            json.dumps(sae.metadata).replace(json.dumps(model), json.dumps(Path(model).name))
-        )
+    sae.metadata = without_paths(sae.metadata)
     api = huggingface_hub.HfApi()
     with tempfile.TemporaryDirectory() as aside, explained(f"cannot push to {repository}", Exception):
         saelens.write(sae, Path(aside))

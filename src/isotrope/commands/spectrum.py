@@ -16,11 +16,11 @@ from isotrope.commands.supply import Supply
 from isotrope.config import Runtime, SourceOptions, SpectrumConfig, TrainConfig
 from isotrope.devices import use_device
 from isotrope.errors import InputError
+from isotrope.jobs import JobFolder
 from isotrope.paths import short_names
 from isotrope.progress import Progress
 from isotrope.report.spectra import Spectra, draw
 from isotrope.resources import check_memory
-from isotrope.storage import JobFolder
 from isotrope.training.recipe import check_whitener_sample
 from isotrope.whitening import Moments
 from isotrope.whitening.spectrum import NestedSamples, Spectrum
@@ -28,17 +28,21 @@ from isotrope.whitening.spectrum import NestedSamples, Spectrum
 
 def spectrum(config: SpectrumConfig | None = None, /, **options: Any) -> Spectra:
     """A `Spectrum` for each layer or store, by name. The options are those of `SpectrumConfig`."""
-    config = SpectrumConfig.of(config, options)
+    config = SpectrumConfig.continued(config, options)
     shared = config.model_dump(include=set(SourceOptions.model_fields), exclude_unset=True)
     supplies = {
         name: Supply(TrainConfig.of(shared, {"activations": path, "out": ""}))
         for name, path in zip(short_names(list(config.activations)), config.activations, strict=True)
     }
-    identity = {"activations": {"content": [each.identity for each in supplies.values()]}}
+    identity = {"activations": {"content": [each.identity() for each in supplies.values()]}}
     settings = config.as_json(exclude={"out", *Runtime.model_fields})
     folder = JobFolder(
-        config.out, "spectrum.json", settings | (identity if supplies else text_identity(config))
+        config.out,
+        "spectrum.json",
+        settings | (identity if supplies else text_identity(config)),
+        config.defaults(),
     )
+    folder.require("spectrum.png")
     if not folder.finished:
         sources = {name: each.open() for name, each in supplies.items()} or _layers(config, shared)
         if any(source.exclusion.input_columns for source in sources.values()):
@@ -47,7 +51,9 @@ def spectrum(config: SpectrumConfig | None = None, /, **options: Any) -> Spectra
             )
         with folder.claimed():
             spectra = dict(zip(sources, _measure(list(sources.values()), config), strict=True))
-            folder.update(spectra={name: asdict(each) for name, each in spectra.items()})
+            folder.update(
+                config=config.as_json(), spectra={name: asdict(each) for name, each in spectra.items()}
+            )
             draw(config.out / "spectrum.png", spectra)
             folder.update(finished=True)
     return Spectra({name: Spectrum(**each) for name, each in folder.record["spectra"].items()})

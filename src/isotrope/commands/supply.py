@@ -10,17 +10,21 @@ import numpy as np
 from torch import Tensor
 
 from isotrope.activations.arrays import in_memory, on_disk
-from isotrope.activations.from_arrays import ArraySource, IterableSource
+from isotrope.activations.from_arrays import ArraySource
+from isotrope.activations.from_iterables import IterableSource
 from isotrope.activations.from_model import ModelSource, open_model_and_text, text_identity
 from isotrope.activations.source import Source
 from isotrope.activations.store import HELD_OUT, RECORD, Store
 from isotrope.config import MODEL_ONLY, NOT_SYNTHETIC, SourceOptions, TrainConfig
 from isotrope.errors import InputError
-from isotrope.paths import find_files
+from isotrope.fingerprints import fingerprint
+from isotrope.jobs import agree
+from isotrope.migrations import VERSION_1_DEFAULTS, read_record
+from isotrope.paths import expanded, find_files
 from isotrope.simulation.features import SyntheticSource
-from isotrope.storage import digest, fingerprint
 from isotrope.training.closing import Closing
 from isotrope.training.recipe import text_options
+from isotrope.training.run import RECORD as RUN_RECORD
 
 
 def is_paths(value: Any) -> bool:
@@ -31,51 +35,62 @@ def is_paths(value: Any) -> bool:
 class Supply:
     """`identity` is quick and tells one supply from another. `open` does the slow part."""
 
-    identity: dict[str, Any]
     open: Callable[[], Source]
 
     def __init__(self, config: TrainConfig, given: Any = None) -> None:
-        if config.synthetic:
+        self._identity: dict[str, Any] = {}
+        self._iterable: IterableSource | None = None
+        self.reads_text = given is None and not config.activations and not config.synthetic
+        if self.reads_text:
+            if config.model is None or config.layer is None:
+                raise InputError("give --model and --layer, or --activations, or --synthetic")
+            self._identity, self.open = text_identity(config), partial(ModelSource, text_options(config))
+        elif config.synthetic:
             if given is not None or config.activations:
                 raise InputError("give --synthetic or --activations, not both")
             _refuse_idle(config, *NOT_SYNTHETIC)
-            self.identity = {}
             self.open = partial(SyntheticSource, config, config.order_seed, config.held_out_tokens)
-            return
-        if given is None and not config.activations:
-            if config.model is None or config.layer is None:
-                raise InputError("give --model and --layer, or --activations, or --synthetic")
-            self.identity, self.open = text_identity(config), partial(ModelSource, text_options(config))
-            return
-        # The closing phase reads a store's text again, which may have moved.
-        _refuse_idle(config, *(name for name in MODEL_ONLY if name != "data" or not config.closing_tokens))
-        rest = config.held_out_tokens, config.max_norm_ratio
-        if given is not None:
-            source = _from_python(given, config)
-            content, self.open = source.fingerprint(), lambda: source
-        elif (
-            len(config.activations) == 1
-            and ((folder := Path(config.activations[0]).expanduser()) / RECORD).exists()
-        ):
+        else:
+            # The closing phase reads a store's text again, which may have moved.
+            _refuse_idle(
+                config, *(name for name in MODEL_ONLY if name != "data" or not config.closing_tokens)
+            )
+            content = self._from_files(config) if given is None else self._from_python(given, config)
+            self._identity = {"activations": {"content": content}}
+
+    def identity(self, out: Path | None = None) -> dict[str, Any]:
+        """`out` is the folder of a run, which may have recorded these very data with other noise."""
+        if self._iterable and out:
+            recorded = read_record(path).get("settings", {}) if (path := out / RUN_RECORD).exists() else {}
+            return {"activations": self._iterable.identity(recorded.get("activations"))}
+        return self._identity
+
+    def _from_files(self, config: TrainConfig) -> str:
+        if len(config.activations) == 1 and ((folder := expanded(config.activations[0])) / RECORD).exists():
             _refuse_idle(config, "held_out_tokens", "max_norm_ratio")
             store = Store(folder, config.order_seed)
             if config.transcode and not store.exclusion.input_columns:
                 raise InputError(f"{folder} holds no module's input; collect it with --transcode")
-            content, self.open = (
-                digest([store.record["counts"], fingerprint([folder / HELD_OUT])]),
-                lambda: store,
-            )
+            self.open = lambda: store
+            return store.fingerprint()
+        files = find_files(config.activations, _is_array, ".npy or .safetensors files")
+        if any(file.name == HELD_OUT and file.with_name(RECORD).exists() for file in files):
+            raise InputError("give --activations the folder that collect wrote, and nothing else")
+        self.open = partial(ArraySource, [on_disk(file) for file in files], config)
+        return fingerprint(files)
+
+    def _from_python(self, given: Any, config: TrainConfig) -> str:
+        source: ArraySource | IterableSource
+        if isinstance(given, Tensor | np.ndarray):
+            source = ArraySource([in_memory(given)], config)
+        elif isinstance(given, Iterable):
+            source = self._iterable = IterableSource(given, config)
         else:
-            files = find_files(config.activations, _is_array, ".npy or .safetensors files")
-            if any(file.name == HELD_OUT and file.with_name(RECORD).exists() for file in files):
-                raise InputError("give --activations the folder that collect wrote, and nothing else")
-            content = fingerprint(files)
-            self.open = partial(
-                ArraySource, [on_disk(file) for file in files], *rest, config.order_seed, config.transcode
+            raise InputError(
+                f"activations should be paths, a tensor or batches, not a {type(given).__name__}"
             )
-        self.identity = {"activations": {"content": content}}
-        # Where a store's text lies is no part of the job, and its content is the store's.
-        self.identity["data"] = config.defaults()["data"]
+        self.open = lambda: source
+        return source.fingerprint()
 
 
 def closing_for(source: Source, config: TrainConfig) -> Closing:
@@ -89,9 +104,7 @@ def closing_for(source: Source, config: TrainConfig) -> Closing:
             "--closing-tokens needs a model: train from one, or from a folder that collect wrote"
         )
     origin = source.provenance
-    stored = {
-        name: each for name, each in source.record["config"].items() if name in SourceOptions.model_fields
-    }
+    stored = {name: each for name, each in source.options.items() if name in SourceOptions.model_fields}
     stored |= {
         "model": origin.model,
         "layer": origin.module,
@@ -100,7 +113,9 @@ def closing_for(source: Source, config: TrainConfig) -> Closing:
     }
     options = SourceOptions.of(stored, {"data": config.data} if config.changed("data") else {})
     try:
-        if any(source.record["settings"][name] != found for name, found in text_identity(options).items()):
+        if not all(
+            agree(source.record["settings"][name], now) for name, now in text_identity(options).items()
+        ):
             raise InputError("they have changed")
         tap, contexts = open_model_and_text(options)
         tap.model  # noqa: B018  # If it cannot be had, that should show before the training.
@@ -110,26 +125,12 @@ def closing_for(source: Source, config: TrainConfig) -> Closing:
     return Closing(tap, contexts, source.exclusion)
 
 
-def _from_python(given: Any, config: TrainConfig) -> ArraySource | IterableSource:
-    if isinstance(given, Tensor | np.ndarray):
-        return ArraySource(
-            [in_memory(given)],
-            config.held_out_tokens,
-            config.max_norm_ratio,
-            config.order_seed,
-            config.transcode,
-        )
-    if not isinstance(given, Iterable):
-        raise InputError(f"activations should be paths, a tensor or batches, not a {type(given).__name__}")
-    return IterableSource(
-        given, config.tokens, config.held_out_tokens, config.max_norm_ratio, config.transcode
-    )
-
-
 def _is_array(path: Path) -> bool:
     return path.suffix.lower() in (".npy", ".safetensors")
 
 
 def _refuse_idle(config: TrainConfig, *names: str) -> None:
-    if idle := config.changed(*names):
+    # A job of format version 1 recorded that version's defaults.
+    unset = VERSION_1_DEFAULTS if config.data_version == 1 else {}
+    if idle := config.changed(*(name for name in names if getattr(config, name) != unset.get(name))):
         raise InputError(f"{idle[0]} has no effect on these activations; leave it out")

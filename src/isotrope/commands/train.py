@@ -11,30 +11,34 @@ import torch
 
 from isotrope.activations.batches import WINDOW_BYTES, Batches
 from isotrope.activations.exclusion import TokenCounts
-from isotrope.activations.from_arrays import IterableSource
+from isotrope.activations.from_iterables import IterableSource
 from isotrope.activations.source import Source
 from isotrope.activations.store import Store
 from isotrope.commands.supply import Supply, closing_for, is_paths
-from isotrope.config import INCIDENTAL, SaeOptions, TrainConfig
+from isotrope.config import INCIDENTAL, MODEL_ONLY, SaeOptions, TrainConfig
 from isotrope.devices import fast_dtype, use_device
 from isotrope.errors import InputError
 from isotrope.evaluation.held_out import held_out_scores
 from isotrope.formats import load
-from isotrope.kernels import kernels_for
+from isotrope.formats.saelens import WEIGHTS
+from isotrope.jobs import JobFolder
+from isotrope.kernels import PortableKernels, kernels_for
 from isotrope.progress import note
 from isotrope.resources import check_disk, check_memory, memory_of
 from isotrope.sae import SAE
-from isotrope.storage import JobFolder, digest
+from isotrope.storage import digest, entries_of
 from isotrope.training.loop import train_together
 from isotrope.training.recipe import make_recipe
 from isotrope.training.run import RECORD, Diverged, Run
 from isotrope.training.trackers import check_installed
 from isotrope.training.trainer import memory_needed
-from isotrope.training.warm_start import inherited
+from isotrope.training.warm_start import inherited, with_options_of_init
 from isotrope.world import world
 
 # The rest is left for the model and the shuffle buffer.
 MEMORY_SHARE = 0.6
+# Shares past which the summary says that L0 missed its target, or that many tokens were left out.
+L0_TOLERANCE, MOST_LEFT_OUT = 0.15, 0.05
 _PER_SAE = {"seed", "snapshots", *SaeOptions.model_fields} - {"batch_size", "tokens", "recipe"}
 
 
@@ -43,6 +47,7 @@ class TrainResult:
     folder: Path
     scores: dict[str, Any]  # on held-out activations
     tokens: dict[str, Any]  # how many were trained on, read and left out
+    caveats: list[str]  # what a reader of the scores should know
 
     @property
     def sae(self) -> SAE:
@@ -55,6 +60,8 @@ class TrainResult:
         scores, passes = self.scores, self.tokens["epochs"]
         ce = scores["ce_loss_score"]
         ce_text = f"skipped: {scores['ce_skipped']}" if ce is None else f"{ce:.4f}"
+        if (rise := scores.get("ce_loss_increase")) is not None:
+            ce_text += f", a rise in loss of {rise:.3f} nats"
         return "\n".join(
             [
                 f"Saved in {self.folder}. On {scores['held_out_tokens']:,} held-out tokens:",
@@ -65,6 +72,7 @@ class TrainResult:
                 f"Trained on {self.tokens['trained_on']:,} tokens"
                 + (f", in {passes} passes over the data." if passes > 1 else "."),
                 f"The data gave {TokenCounts(**self.tokens['read'])}.",
+                *self.caveats,
             ]
         )
 
@@ -83,9 +91,12 @@ def train_many(variants: Iterable[TrainConfig | dict[str, Any]], /, **shared: An
     given = None if is_paths(given) else shared.pop("activations", None)
     # A dict holds what differs from the shared options. A config is whole, and they change it.
     configs = [
-        TrainConfig.of(shared, each) if isinstance(each, dict) else TrainConfig.of(each, shared)
+        TrainConfig.continued(shared, each) if isinstance(each, dict) else TrainConfig.continued(each, shared)
         for each in variants
     ]
+    if given is not None:
+        # They take the place of any files that a folder has recorded.
+        configs = [TrainConfig.of(each, {"activations": ()}) for each in configs]
     return train_configs(configs, given)
 
 
@@ -100,6 +111,8 @@ def train_configs(
     groups: dict[Supply, list[tuple[TrainConfig, JobFolder]]] = {}
     folders = []
     for config in configs:
+        if config.init and not (config.out / RECORD).exists():
+            config = with_options_of_init(config, from_python=given is not None)
         stream = config.as_json(exclude=INCIDENTAL | _PER_SAE) | {"data_seed": config.order_seed}
         if (key := digest([stream, config.device])) not in supplies:
             if supplies and isinstance(given, Iterator):
@@ -107,13 +120,17 @@ def train_configs(
                     "an iterator is read once, so its SAEs must share seed, batch size and tokens"
                 )
             supplies[key] = Supply(config, given)
-        settings = config.as_json(exclude=INCIDENTAL) | stream | supplies[key].identity
+        supply = supplies[key]
+        settings = config.as_json(exclude=INCIDENTAL) | stream | supply.identity(config.out)
+        if not supply.reads_text:
+            settings = {name: value for name, value in settings.items() if name not in MODEL_ONLY}
         if config.init:
             settings["init"] = {"content": load(config.init).checksum()}
         check_installed(config.log_to)
         folders.append(JobFolder(config.out, RECORD, settings, config.defaults()))
+        folders[-1].require(WEIGHTS, "cfg.json")
         if not folders[-1].finished:
-            groups.setdefault(supplies[key], []).append((config, folders[-1]))
+            groups.setdefault(supply, []).append((config, folders[-1]))
 
     failures = [
         failure
@@ -122,7 +139,13 @@ def train_configs(
     ]
     if failures:
         raise Diverged({folder: why for failure in failures for folder, why in failure.reasons.items()})
-    return [TrainResult(folder.path, folder.record["scores"], folder.record["tokens"]) for folder in folders]
+    return list(map(_result, folders))
+
+
+def _result(folder: JobFolder) -> TrainResult:
+    with entries_of(folder.record_path):
+        record = folder.record
+        return TrainResult(folder.path, record["scores"], record["tokens"], record.get("caveats", []))
 
 
 def _train_group(
@@ -130,7 +153,11 @@ def _train_group(
 ) -> list[Diverged]:
     config, ranks, inputs = jobs[0][0], world(), source.exclusion.input_columns
     device = use_device(config.device)
-    kernels = kernels_for(device, fast_dtype(device, config.precision), config.kernels)
+    # Runs on one back end share its scratch memory.
+    kernels: dict[str, PortableKernels] = {
+        each.kernels: kernels_for(device, fast_dtype(device, config.precision), each.kernels)
+        for each, _ in jobs
+    }
     sample = cache(lambda: source.held_out()[:2048])
     jobs = [
         (inherited(each, load(each.init), sample(), inputs) if each.init else each, folder)
@@ -162,17 +189,23 @@ def _train_group(
         # An SAE that was split because no one GPU could train it may not fit on one either.
         fits = 8 * source.d * max(run.recipe.width for run in trained) < MEMORY_SHARE * memory_of(device)
         folders, place = [run.config.out for run in trained], device if fits else torch.device("cpu")
-        for run, scores in zip(
-            trained,
-            ranks.by_leader(lambda: list(held_out_scores(folders, source, place, with_model))),
-            strict=True,
-        ):
+        scored = ranks.by_leader(lambda: list(held_out_scores(folders, source, place, with_model)))
+        for run, (scores, caveats) in zip(trained, scored, strict=True):
             tokens = run.folder.record["tokens"]
             if isinstance(source, Store):
                 tokens["read"] = asdict(source.counts)
+            caveats += _caveats(run, scores["l0"], TokenCounts(**tokens["read"]))
             with run.folder.claimed():
-                run.folder.update(scores=scores, tokens=tokens, finished=True)
+                run.folder.update(scores=scores, tokens=tokens, caveats=caveats, finished=True)
     return failures
+
+
+def _caveats(run: Run, l0: float, read: TokenCounts) -> Iterator[str]:
+    if (target := run.recipe.l0) and run.recipe.arch != "topk" and abs(l0 - target) > L0_TOLERANCE * target:
+        yield f"L0 missed its target: it is {l0:.1f}, not {target:g}. Train for longer, or at a higher --lr."
+    if read.high_norm > MOST_LEFT_OUT * read.kept:
+        share = read.high_norm / (read.high_norm + read.kept)
+        yield f"{share:.0%} of tokens were left out for their norm. To keep them, raise --max-norm-ratio."
 
 
 def _check_room(runs: Sequence[Run], device: torch.device, processes: int) -> None:

@@ -23,7 +23,7 @@ from isotrope.config.sources import (
     SpectrumConfig,
     SyntheticOptions,
 )
-from isotrope.config.training import ARCHITECTURES, INCIDENTAL, SaeOptions, TrainConfig
+from isotrope.config.training import ARCHITECTURES, INCIDENTAL, WHITENING_OPTIONS, SaeOptions, TrainConfig
 
 __all__ = [
     "ARCHITECTURES",
@@ -31,6 +31,7 @@ __all__ = [
     "MODEL_ONLY",
     "NOT_SYNTHETIC",
     "PILE",
+    "WHITENING_OPTIONS",
     "BrowseConfig",
     "CollectConfig",
     "Config",

@@ -34,9 +34,9 @@ class EvalConfig(ModelOptions, ScoringOptions):
     """Text for the core figures: a Hub data set, or local files, folders or globs, or 'sample'."""
     context: Annotated[Count, Field(gt=1)] = 128
     """Tokens per context and the most per task text, BOS included."""
-    max_norm_ratio: Annotated[float, Field(gt=1)] | None = None  # type: ignore[assignment]
+    max_norm_ratio: Annotated[float, Field(gt=1)] | None = None
     """Leave out tokens over this multiple of the median norm; inf keeps them, as SAEBench does.
-    If left out: the limit that the SAE trained under, or 10."""
+    If left out: the limit that the SAE trained under, or else one measured as for training."""
     tokens: Count = 409_600
     """Tokens for the other core figures."""
     references: bool = False
@@ -76,14 +76,16 @@ class PushConfig(Config):
 class BrowseConfig(ModelOptions):
     """Write pages that show what each latent of an SAE means, or of two side by side."""
 
-    max_norm_ratio: Annotated[float, Field(gt=1)] | None = None  # type: ignore[assignment]
-    """Leave out tokens over this multiple of the median norm. If left out: the SAE's own limit, or 10."""
+    max_norm_ratio: Annotated[float, Field(gt=1)] | None = None
+    """Leave out tokens over this multiple of the median norm. If left out: as for eval."""
     tokens: Count = 1_000_000
     """Tokens to read."""
     transfer: bool = False
     """Allow a model or layer other than the SAE's own."""
     out: Folder
     """The folder to write."""
+
+    record_name = "browse.json"
 
 
 class StudyConfig(Runtime):
@@ -111,9 +113,11 @@ class LandscapeConfig(Config):
     quiet: bool = False
     """Show no progress."""
 
+    record_name = "landscape.json"
+
 
 class DemoConfig(Runtime):
-    """Train a plain and a whitened SAE on Pythia-70m, and compare them."""
+    """Train SAEs on Pythia-70m with no whitening, the paper's and gentle, and compare them."""
 
     out: Folder = Path("runs/demo")
     """The folder to write."""

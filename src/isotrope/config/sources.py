@@ -1,6 +1,8 @@
 """Where activations come from."""
 
-from typing import Annotated, Literal, Self
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -35,13 +37,14 @@ class ModelOptions(Runtime):
     text_column: str | None = None
     """The column that holds the text, if it is not called text."""
     split: str = "train"
-    """The split of a Hub data set."""
+    """The split of a data set on the Hub, or of one saved in a folder."""
     context: Annotated[Count, Field(gt=1)] | None = None
     """Tokens per context, BOS included: 128, or 1,024 in the paper's recipe."""
     precision: Literal["auto", "float32"] = "auto"
     """auto runs products in 16 bits where that is faster and accurate enough; float32 is exact."""
-    max_norm_ratio: Annotated[float, Field(gt=1)] = 10.0
-    """Leave out tokens whose norm is over this multiple of the median; inf keeps them."""
+    max_norm_ratio: Annotated[float, Field(gt=1)] | None = None
+    """Leave out tokens whose norm is over this multiple of the median; inf keeps them.
+    If left out: 3, unless the larger ones are a real share of the data and no attention sinks."""
     seed: Seed = 0
     """Seeds every random choice."""
 
@@ -51,6 +54,8 @@ class SourceOptions(ModelOptions):
     """Tokens set aside for the final scores; at most about a tenth of the data."""
     transcode: bool = False
     """Read a module's input with its output, for a transcoder. A layer's number then means its MLP."""
+    data_version: Annotated[Literal[1, 2], Field(json_schema_extra={"flag": False})] = 2
+    """1 marks a job begun under format version 1, which goes on reading and holding out its data that way."""
 
 
 class SyntheticOptions(Config):
@@ -87,11 +92,20 @@ class CollectConfig(SourceOptions):
     out: Folder
     """The folder to write. Several layers each get a folder in it, such as layer-8."""
 
+    record_name = "store.json"
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.model is None or self.layer in (None, ()):
             raise ValueError("give --model and --layer")
         return self
+
+    @classmethod
+    def _recorded(cls, folder: Path) -> Iterator[tuple[str, Any]]:
+        layers = [dict(super(CollectConfig, cls)._recorded(each)) for each in sorted(folder.glob("layer-*"))]
+        if layers := list(filter(None, layers)):
+            yield from (layers[0] | {"layer": [each["layer"] for each in layers]}).items()
+        yield from super()._recorded(folder)
 
     def per_layer(self) -> list[Self]:
         if not isinstance(layers := self.layer, tuple):
@@ -113,6 +127,8 @@ class SpectrumConfig(SourceOptions):
     """The most tokens that a whitener is fitted on."""
     out: Folder
     """The folder to write."""
+
+    record_name = "spectrum.json"
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -31,6 +31,10 @@ ARCHITECTURES = {
 _COUNTED, _WITH_L1 = ("topk", "batchtopk", "matryoshka"), ("relu", "gated")
 
 
+WHITENING_OPTIONS = "whitening", "strength", "denoise", "loss_whitening"
+GENTLE = {"strength": 0.25, "loss_whitening": 1.0}
+
+
 class SaeOptions(Config):
     arch: Literal["topk", "relu", "batchtopk", "matryoshka", "jumprelu", "gated"] = "topk"
     """The architecture."""
@@ -47,22 +51,23 @@ class SaeOptions(Config):
     skip: bool = False
     """Give a transcoder a linear skip connection."""
     init: Name | None = None
-    """Fine-tune this SAE, ours or a peer's. Architecture, width and sparsity default to its own."""
-    whitening: Literal["pca", "zca", "none"] = "pca"
-    """Whether the SAE trains on whitened activations. zca turns them back to the model's axes."""
+    """Fine-tune this SAE, ours or a peer's. Options that are left out take the values that it recorded."""
+    whitening: Literal["gentle", "pca", "zca", "none"] = "gentle"
+    """gentle is pca with --strength 0.25 --loss-whitening 1. pca is the paper's method, which --recipe paper
+    or any of the next three options implies. zca turns it back to the model's axes."""
     strength: Share = 1.0
-    """How far to whiten, from 0 (only centre and rotate) to 1."""
+    """How far pca or zca whitens, from 0 (only centre and rotate) to 1."""
     denoise: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """This share of the directions, the weakest, are amplified no more than the next one."""
     loss_whitening: Share = 0.0
-    """Where the reconstruction loss is taken, from 0 (raw space) to 1 (whitened space)."""
+    """Where pca or zca takes the reconstruction loss, from 0 (raw space) to 1 (whitened space)."""
     whitener_tokens: Count | None = None
     """Tokens that the whitener is fitted on; set by the recipe if left out."""
     recipe: Literal["default", "paper"] = "default"
     """default adapts to the run's size; paper is the paper's Appendix A."""
-    lr: Positive | None = None
+    lr: Annotated[Positive, Field(le=1e6)] | None = None
     """The peak learning rate; set by the recipe if left out."""
-    batch_size: Annotated[Count, Field(gt=1)] = 2048
+    batch_size: Annotated[Count, Field(gt=1, le=2**20)] = 2048
     """Tokens per step."""
     tokens: Count | None = None
     """Tokens to train on. If left out: 20M from a model, one pass over a store, or the paper's 500M."""
@@ -100,6 +105,20 @@ class SaeOptions(Config):
             raise ValueError("--closing-loss needs --closing-tokens")
         return self
 
+    @model_validator(mode="after")
+    def _resolve_whitening(self) -> Self:
+        """What follows from other options is filled in, and still counts as left out."""
+        given = self.model_fields_set
+        if "whitening" not in given and self.names_whitening:
+            vars(self)["whitening"] = "pca"
+        if self.whitening == "gentle":
+            vars(self).update({name: value for name, value in GENTLE.items() if name not in given})
+        return self
+
+    @property
+    def names_whitening(self) -> bool:
+        return self.recipe == "paper" or not self.model_fields_set.isdisjoint(WHITENING_OPTIONS)
+
 
 # Options of `train` that do not change its result.
 INCIDENTAL = {"out", "checkpoint_seconds", "log_to", *Runtime.model_fields}
@@ -122,6 +141,8 @@ class TrainConfig(SyntheticOptions, SourceOptions, SaeOptions):
     """Time between checkpoints."""
     out: Folder
     """The folder to write."""
+
+    record_name = "run.json"
 
     @model_validator(mode="after")
     def _check_source(self) -> Self:

@@ -1,5 +1,6 @@
 """One layer of one model, with all that the SAEs scored on it share."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from functools import cached_property
@@ -16,15 +17,19 @@ from isotrope.activations.sites import find_site
 from isotrope.activations.tap import Tap
 from isotrope.config import EvalConfig
 from isotrope.errors import InputError, explained
-from isotrope.evaluation.cache import ActivationCache, Shard, default_folder
+from isotrope.evaluation.cache import ActivationCache, Shard
+from isotrope.evaluation.model_loss import Scored
 from isotrope.evaluation.pooling import pool_residual
 from isotrope.evaluation.prepared import PreparedTask
-from isotrope.evaluation.subject import DEFAULT_NORM_RATIO, Subject, check_model, recorded_layer
+from isotrope.evaluation.subject import Subject, check_model
 from isotrope.evaluation.tasks import Task
+from isotrope.formats.common import recorded_layer, without_paths
+from isotrope.paths import cache_folder
 from isotrope.sae import SAE, Transcoder
 from isotrope.storage import digest, read_json, stamped, write_json
-from isotrope.text.contexts import Contexts
+from isotrope.text.contexts import Contexts, Packed
 from isotrope.text.documents import Documents
+from isotrope.text.held_out import TrainedOn
 
 # SAEBench's batch. Two of its figures depend on it.
 CONTEXTS_PER_BATCH = 16
@@ -33,15 +38,21 @@ SAMPLE_TOKENS = 32_768
 
 class Bench:
     def __init__(
-        self, tap: Tap, subject: Subject, config: EvalConfig, contexts: np.ndarray | None = None
+        self,
+        tap: Tap,
+        subject: Subject,
+        config: EvalConfig,
+        contexts: Packed | None = None,
+        trained_on: TrainedOn | None = None,
     ) -> None:
-        """`contexts` replaces the text of `config.data`."""
+        """`contexts` replaces the text of `config.data`. Neither is scored where it was `trained_on`."""
+        self.trained_on = trained_on or TrainedOn([])
         self.tap, self.subject, self.config, self._given = tap, subject, config, contexts
         tap.check_context(config.context)
         self._ladder = reduced_precisions(tap.device, config.precision)
         key = [tap.files.content or tap.files.name, tap.files.revision, tap.site.module, tap.device.type]
         key += ["with input"] * tap.site.with_input
-        folder = (config.cache or default_folder()) / digest(stamped({"of": key, "in": str(self._ladder)}))
+        folder = (config.cache or cache_folder()) / digest(stamped({"of": key, "in": str(self._ladder)}))
         if not (path := folder / "calibration.json").exists():
             with explained(f"cannot create {folder}", OSError):
                 folder.mkdir(parents=True, exist_ok=True)
@@ -49,12 +60,15 @@ class Bench:
         self._calibration = measured = read_json(path)
         tap.use(PRECISIONS[measured["precision"]])
         self.d: int = measured["d"]
-        limit = subject.max_norm
-        if subject.max_norm_ratio is not None and np.isfinite(subject.max_norm_ratio):
-            limit = subject.max_norm_ratio * measured["median_norm"]
-        self.exclusion = Exclusion(tuple(tap.vocabulary.special), limit, measured.get("input_columns", 0))
+        ratio = subject.max_norm_ratio
+        limit = min(
+            subject.max_norm, measured["sink_limit"] if ratio is None else ratio * measured["median_norm"]
+        )
+        self.exclusion = Exclusion(
+            tuple(tap.vocabulary.special), limit if math.isfinite(limit) else None, measured["input_columns"]
+        )
         self.cache = ActivationCache(folder, tap, self.d, measured["halves_suffice"], config.quiet)
-        self._tokens: dict[str, list[np.ndarray]] = {}
+        self._tasks: dict[str, tuple[Task, list[np.ndarray]]] = {}
         self._prepared: dict[str, PreparedTask] = {}
 
     @cached_property
@@ -63,15 +77,16 @@ class Bench:
         text = Contexts(
             Documents(["sample"]), self.tap.vocabulary, min(128, self.tap.longest), SAMPLE_TOKENS, seed=0
         )
-        return np.random.default_rng(0).permutation(text.held_out(text.length))
+        return np.random.default_rng(0).permutation(text.held_out(text.length).tokens)
 
     def _calibrate(self) -> dict[str, Any]:
         sample = torch.from_numpy(self._sample)
-        found = calibrate(self.tap, sample, DEFAULT_NORM_RATIO, self._ladder)
+        found = calibrate(self.tap, sample, None, self._ladder)
         return {
             "d": self.tap.read(sample[:1, :2]).shape[-1],
             "input_columns": found.exclusion.input_columns,
-            "median_norm": (found.exclusion.max_norm or 0) / DEFAULT_NORM_RATIO,
+            "median_norm": found.median_norm,
+            "sink_limit": found.exclusion.max_norm,
             "precision": found.precision,
             "halves_suffice": found.halves_suffice,
         }
@@ -111,18 +126,35 @@ class Bench:
             )
 
     @cached_property
-    def contexts(self) -> np.ndarray:
-        if self._given is not None:
-            return self._given
+    def contexts(self) -> Packed:
         config = self.config
-        text = Contexts(
-            Documents(config.data, config.text_column, config.split),
-            self.tap.vocabulary,
-            config.context,
-            None,
-            config.seed,
-        )
-        return text.first(-(-config.tokens // config.context))
+        if self._given is not None:
+            unseen = self._given.rows(np.flatnonzero(~self.trained_on.includes(self._given.documents).any(1)))
+            if not len(unseen.tokens):
+                raise InputError(
+                    "the SAE of --init was trained on all of the held-out text; give [eval] other data"
+                )
+            return unseen
+        text = Contexts(self._documents, self.tap.vocabulary, config.context, None, config.seed)
+        return text.unseen(-(-config.tokens // config.context), self.trained_on)
+
+    @cached_property
+    def _documents(self) -> Documents:
+        return Documents(self.config.data, self.config.text_column, self.config.split)
+
+    def notes(self, sae: SAE) -> Iterator[str]:
+        """On the text of the core figures."""
+        if self.trained_on.met:
+            yield (
+                f"Core figures are from {self.contexts.tokens.size:,} tokens, "
+                f"without {len(self.trained_on.met):,} documents that were trained on."
+            )
+        same_name = self._given is None and sae.metadata.get("dataset_path") == self._documents.short_name
+        if same_name and sae.training_documents is None:
+            yield (
+                f"An SAE was trained on {self._documents.short_name} and does not record on which documents, "
+                "so they may be among those scored. Give --data other text."
+            )
 
     def _batches(
         self, contexts: np.ndarray, title: str, rows: int | None = None
@@ -138,35 +170,51 @@ class Bench:
     def _kept(self, batches: Iterator[tuple[Tensor, Tensor]]) -> Iterator[Tensor]:
         return (x[self.exclusion.apply(x, tokens)[0]] for tokens, x in batches)
 
-    def core_batches(self, tokens: int | None = None) -> Iterator[tuple[Tensor, Tensor]]:
-        """Token ids [rows, positions] with their activations."""
-        return self._batches(self.contexts, "text", tokens and -(-tokens // self.config.context))
+    def core_batches(self, tokens: int | None = None) -> Iterator[Scored]:
+        rows = tokens and -(-tokens // self.config.context)
+        documents = torch.from_numpy(self.contexts.documents[:rows]).split(CONTEXTS_PER_BATCH)
+        for (ids, x), own in zip(self._batches(self.contexts.tokens, "text", rows), documents, strict=True):
+            yield Scored(ids, x, own.to(x.device))
 
-    def core_rows(self) -> Iterator[Tensor]:
-        return self._kept(self.core_batches())
+    def core_rows(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """The activations that count, with their documents."""
+        for batch in self.core_batches():
+            kept, _ = self.exclusion.apply(batch.x, batch.tokens)
+            yield batch.x[kept], batch.documents[kept]
 
     def sample_rows(self) -> Iterator[Tensor]:
         return self._kept(self._batches(self._sample, "a sample"))
 
     def describe(self, with_core: bool) -> dict[str, Any]:
         about = {
-            "model": self.tap.files.name,
+            "model": without_paths(self.tap.files.name),
             "revision": self.tap.files.revision,
             "module": self.tap.site.module,
         }
         about |= {"precision": self._calibration["precision"]}
         counts = (
-            (self.exclusion.apply(x, tokens)[1] for tokens, x in self.core_batches()) if with_core else ()
+            (self.exclusion.apply(x, tokens)[1] for tokens, x, _ in self.core_batches()) if with_core else ()
         )
         return about | {
             "max_norm": self.exclusion.max_norm,
             "core_tokens": asdict(sum(counts, TokenCounts())),
         }
 
+    def _as_read(self, task: Task) -> tuple[Task, list[np.ndarray]]:
+        """The task and its tokens. Texts that are the same as far as the model reads them are one text."""
+        if task.name not in self._tasks:
+            tokens = list(self._tokenised(task.texts))
+            if len({each.tobytes() for each in tokens}) < len(tokens):
+                task = task.without_repeats(lambda texts: [each.tobytes() for each in self._tokenised(texts)])
+                tokens = list(self._tokenised(task.texts))
+            self._tasks[task.name] = task, tokens
+        return self._tasks[task.name]
+
+    def as_read(self, task: Task) -> Task:
+        return self._as_read(task)[0]
+
     def shards(self, task: Task) -> Iterator[Shard]:
-        if task.name not in self._tokens:
-            self._tokens[task.name] = list(self._tokenised(task.texts))
-        return self.cache.shards(self._tokens[task.name], task.name)
+        return self.cache.shards(self._as_read(task)[1], task.name)
 
     def _tokenised(self, texts: Sequence[str]) -> Iterator[np.ndarray]:
         vocabulary, room = self.tap.vocabulary, self.config.context - 1

@@ -1,7 +1,6 @@
 """Activations of texts on disk, keyed by their tokens and by all that shapes the result."""
 
 import hashlib
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -14,15 +13,11 @@ from isotrope.activations.arrays import on_disk
 from isotrope.activations.store import write_shard
 from isotrope.activations.tap import Tap
 from isotrope.errors import InputError, explained
-from isotrope.progress import Progress
+from isotrope.progress import Progress, note
 from isotrope.resources import check_disk
 
 SHARD_TOKENS = 16_384
 SHARD_TEXTS = 256
-
-
-def default_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "isotrope"
 
 
 class Shard(NamedTuple):
@@ -47,7 +42,8 @@ class ActivationCache:
         for group in groups:
             try:
                 x = self._read(texts, group)
-            except InputError:
+            except InputError as error:
+                note(f"{error}. It is made again.")
                 self._fill(texts, [group], title)
                 x = self._read(texts, group)
             tokens = torch.from_numpy(np.concatenate([texts[i] for i in group]))

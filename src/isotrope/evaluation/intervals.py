@@ -8,15 +8,20 @@ from collections.abc import Sequence
 from typing import TypedDict
 
 import numpy as np
+from scipy import stats
 
 RESAMPLES = 500
+# Documents are resampled in this many groups, by their keys. It is prime, as keys are multiples of 4.
+UNITS = 251
+# With fewer, intervals cover too seldom, however they are widened (benchmarks/intervals.py).
+FEWEST_UNITS = 20
 Draws = np.ndarray  # [1 + RESAMPLES]
 
 
 class Estimate(TypedDict):
     value: float
-    low: float  # the 95% interval
-    high: float
+    low: float | None  # the 95% interval, unless there are too few units for one
+    high: float | None
 
 
 def resample_weights(units: int, rng: np.random.Generator) -> np.ndarray:
@@ -24,11 +29,26 @@ def resample_weights(units: int, rng: np.random.Generator) -> np.ndarray:
     return np.vstack([np.ones(units), rng.multinomial(units, np.full(units, 1 / units), RESAMPLES)])
 
 
+def without_interval(draws: Draws) -> Draws:
+    return np.r_[draws[0], np.full(RESAMPLES, np.nan)]
+
+
+def for_units(figures: dict[str, Draws], sizes: np.ndarray) -> dict[str, Draws]:
+    """Resampling a few units understates their spread, so draws are widened as Student's t would have it."""
+    units = sizes.sum() ** 2 / (sizes**2).sum()  # as many of equal size would tell as much
+    if units < FEWEST_UNITS:
+        return {name: without_interval(draws) for name, draws in figures.items()}
+    factor = stats.t.ppf(0.975, units - 1) / stats.norm.ppf(0.975) * np.sqrt(units / (units - 1))
+    return {name: draws[0] + factor * (draws - draws[0]) for name, draws in figures.items()}
+
+
 def mean_of(draws: Sequence[Draws], weights: np.ndarray | None = None) -> Draws:
     """Leaves out entries that are NaN, which marks a figure that is undefined there."""
     stacked = np.stack(draws, axis=1)
     weights = np.isfinite(stacked) * (1.0 if weights is None else weights)
-    return ratio((np.nan_to_num(stacked) * weights).sum(1), weights.sum(1))
+    mean = ratio((np.nan_to_num(stacked) * weights).sum(1), weights.sum(1))
+    lacks_interval = np.isfinite(stacked[0]) & np.isnan(stacked[1:]).all(0)
+    return without_interval(mean) if lacks_interval.any() else mean
 
 
 def ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
@@ -42,5 +62,7 @@ def estimates(figures: dict[str, Draws]) -> dict[str, Estimate]:
 
 
 def _estimate(draws: Draws) -> Estimate:
+    if np.isnan(draws[1:]).all():
+        return Estimate(value=float(draws[0]), low=None, high=None)
     low, high = np.quantile(draws[np.isfinite(draws)], [0.025, 0.975])
     return Estimate(value=float(draws[0]), low=float(min(low, draws[0])), high=float(max(high, draws[0])))

@@ -1,7 +1,8 @@
 """The CE loss score and KL divergence: what splicing an SAE into the model costs."""
 
+import itertools
 from collections.abc import Iterable, Sequence
-from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,21 +11,26 @@ from torch import Tensor
 from isotrope.activations.divergence import loss_sums
 from isotrope.activations.exclusion import Exclusion
 from isotrope.activations.tap import Tap
-from isotrope.evaluation.intervals import Draws, ratio, resample_weights
+from isotrope.evaluation.intervals import UNITS, Draws, for_units, ratio, resample_weights
 from isotrope.sae import SAE
 
-# Consecutive contexts often share a document, so the interval resamples them in runs.
-CONTEXTS_PER_UNIT = 4
+
+class Scored(NamedTuple):
+    tokens: Tensor  # [rows, positions]
+    x: Tensor  # their activations
+    documents: Tensor  # the key of each one's document
 
 
 @torch.no_grad()
 def model_loss(
-    saes: Sequence[SAE], tap: Tap, exclusion: Exclusion, batches: Iterable[tuple[Tensor, Tensor]], seed: int
+    saes: Sequence[SAE], tap: Tap, exclusion: Exclusion, batches: Iterable[Scored], seed: int
 ) -> list[dict[str, Draws]]:
-    """Each batch is token ids [rows, positions] with their activations. The SAEs share the clean pass."""
+    """The SAEs share the clean pass."""
     floor = _Floor(tap)
-    rows = []
-    for tokens, x in batches:
+    rows, documents = [], []
+    for tokens, x, own in batches:
+        # A context counts for the document in its middle.
+        documents.append(own[:, own.shape[1] // 2].cpu())
         tokens, x = tokens.to(tap.device), x.to(tap.device)
         kept, _ = exclusion.apply(x, tokens)
         read, x = x[kept][:, : exclusion.input_columns or None], x[..., exclusion.input_columns :]
@@ -37,22 +43,29 @@ def model_loss(
             rows.append(
                 _sums(tap, floor, tokens[part], kept[part], x[part], [each[part] for each in spliced])
             )
-    sums = torch.cat(rows).cpu().double().numpy()  # [contexts, 2 + SAEs, (positions, CE, positions, KL)]
-    units = np.add.reduceat(sums, np.arange(0, len(sums), CONTEXTS_PER_UNIT))
+    sums = torch.cat(rows).cpu().double()  # [contexts, 2 + SAEs, losses, (positions, sum)]
+    units = sums.new_zeros(UNITS, *sums.shape[1:]).index_add_(0, torch.cat(documents) % UNITS, sums).numpy()
+    units = units[units[:, 0, -1, 0] > 0]
     totals = np.tensordot(resample_weights(len(units), np.random.default_rng([seed, 1])), units, 1)
-    ce, kl = ratio(totals[..., 1], totals[..., 0]).T, ratio(totals[..., 3], totals[..., 2]).T
-    return [
-        {
-            "ce_loss_score": ratio(ce[1] - ce[i], ce[1] - ce[0]),
-            "ce_loss_with_sae": ce[i],
-            "ce_loss_without_sae": ce[0],
-            "ce_loss_with_ablation": ce[1],
-            "kl_div_score": 1 - ratio(kl[i], kl[1]),
-            "kl_div_with_sae": kl[i],
-            "kl_div_with_ablation": kl[1],
-        }
+    ce, ce_all_targets, kl = ratio(totals[..., 1], totals[..., 0]).T
+    figures = (
+        _ce_figures(ce, i)
+        | {f"{name}_all_targets": draws for name, draws in _ce_figures(ce_all_targets, i).items()}
+        | {"kl_div_score": 1 - ratio(kl[i], kl[1]), "kl_div_with_sae": kl[i], "kl_div_with_ablation": kl[1]}
         for i in range(2, 2 + len(saes))
-    ]
+    )
+    return [for_units(each, units[:, 0, -1, 0]) for each in figures]
+
+
+def _ce_figures(ce: np.ndarray, sae: int) -> dict[str, Draws]:
+    clean, ablated = ce[:2]
+    return {
+        "ce_loss_score": ratio(ablated - ce[sae], ablated - clean),
+        "ce_loss_increase": ce[sae] - clean,
+        "ce_loss_with_sae": ce[sae],
+        "ce_loss_without_sae": clean,
+        "ce_loss_with_ablation": ablated,
+    }
 
 
 class _Floor:
@@ -75,6 +88,10 @@ class _Floor:
 
 def _sums(tap: Tap, floor: _Floor, tokens: Tensor, kept: Tensor, x: Tensor, spliced: list[Tensor]) -> Tensor:
     clean = tap.logits(tokens, x).log_softmax(-1)
-    per_context = partial(loss_sums, clean, clean.exp(), tokens=tokens, kept=kept)
-    with_saes = (per_context(tap.logits(tokens, each).log_softmax(-1)) for each in spliced)
-    return torch.stack([per_context(clean), per_context(floor(tokens, x)), *with_saes], 1)
+    probabilities, special = clean.exp(), tuple(tap.vocabulary.special)
+    with_saes = (tap.logits(tokens, each).log_softmax(-1) for each in spliced)
+    sums = (
+        torch.stack(loss_sums(clean, probabilities, logs, tokens, kept, special), 1)
+        for logs in itertools.chain([clean, floor(tokens, x)], with_saes)
+    )
+    return torch.stack(list(sums), 1)

@@ -75,7 +75,7 @@ class PreparedTask:
         rng, task = self._rng("texts"), self.task
         groups = [
             *task.classes.values(),
-            *(cell for pair in task.pairs for cell in (pair.pa, pair.pb, pair.qa, pair.qb)),
+            *(cell for pair in task.pairs for cell in pair.cells),
         ]
         places, weights = np.full(len(task.texts), -1), []
         for group in groups:

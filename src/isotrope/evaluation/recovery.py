@@ -11,7 +11,7 @@ from torch.nn.functional import normalize
 from isotrope.config import EvalConfig
 from isotrope.errors import InputError
 from isotrope.evaluation.intervals import Draws, estimates, resample_weights
-from isotrope.evaluation.reconstruction import reconstruction
+from isotrope.evaluation.reconstruction import independent, reconstruction
 from isotrope.evaluation.scoring import PROBE_METRICS, Scores, describe
 from isotrope.kernels import SparseCode
 from isotrope.sae import SAE
@@ -30,7 +30,7 @@ def score_synthetic(name: str, sae: SAE, config: EvalConfig) -> Scores:
     truth, scores = TrueFeatures.recorded(record), Scores(name, {"synthetic": record} | describe(sae))
     if "core" in config.metrics:
         batches = (part for x, _ in truth.first(SCORING, config.tokens) for part in x.split(2048))
-        scores.metrics |= estimates(reconstruction(sae, batches, rng))
+        scores.metrics |= estimates(reconstruction(sae, independent(batches), rng))
     if "recovery" in config.metrics:
         scores.metrics |= estimates(recovery(sae, truth, truth.first(SCORING, config.tokens), rng))
     if config.changed("metrics"):

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit, prange
+from numba import prange
 
 from isotrope.evaluation.tasks import Problem
-from isotrope.kernels.numba_tools import match_threads
+from isotrope.kernels.numba_tools import cached_jit, match_threads
 
 EPOCHS = 20
 # The batch size decides how biased SCR's probe gets, so it is part of the metric.
@@ -42,7 +42,7 @@ def train_probes(
     return probes
 
 
-@njit(cache=True, parallel=True)
+@cached_jit(parallel=True)
 def _adamw(
     rows: np.ndarray,
     texts: np.ndarray,
@@ -55,7 +55,7 @@ def _adamw(
         _train(rows, texts[probe], labels[probe], sizes[probe], initial[probe].copy(), history[probe])
 
 
-@njit(cache=True, fastmath=True, error_model="numpy")
+@cached_jit(fastmath=True, error_model="numpy")
 def _train(
     rows: np.ndarray, texts: np.ndarray, labels: np.ndarray, size: int, w: np.ndarray, history: np.ndarray
 ) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from isotrope.evaluation.bench import Bench
 from isotrope.evaluation.intervals import Draws, Estimate, estimates, mean_of
@@ -33,6 +34,7 @@ class Scores:
     metrics: dict[str, Estimate] = field(default_factory=dict)
     tasks: dict[str, dict[str, Estimate]] = field(default_factory=dict)  # the same for each task and SCR pair
     skipped: dict[str, str] = field(default_factory=dict)  # with the reason
+    notes: list[str] = field(default_factory=list)
 
     def __getitem__(self, key: str) -> float:
         return self.metrics[key]["value"]
@@ -60,6 +62,7 @@ def score(bench: Bench, saes: Sequence[tuple[str, SAE | Basis]], tasks: Sequence
         if "core" in config.metrics and isinstance(sae, SAE):
             core = reconstruction(sae, bench.core_rows(), np.random.default_rng([config.seed, 0]))
             scores.metrics |= estimates(next(losses) | core)
+            scores.notes += bench.notes(sae)
         elif "core" in config.metrics:
             scores.skipped[f"core on {name}"] = "a change of basis loses nothing"
         if "recovery" in config.metrics and config.changed("metrics"):
@@ -71,11 +74,11 @@ def score(bench: Bench, saes: Sequence[tuple[str, SAE | Basis]], tasks: Sequence
 def _add_probe_metrics(scores: Scores, bench: Bench, sae: SAE | Basis, tasks: Sequence[Task]) -> None:
     wanted = set(bench.config.metrics)
     collected: dict[str, list[Draws]] = {}
-    for task in tasks:
+    for task in map(bench.as_read, tasks):
         scores.skipped |= {
             f"{what} on {task.name}": why
             for what, why in task.skipped.items()
-            if what in wanted | {"classes"}
+            if what in wanted | {"classes", "rows"}
         }
         if not task.metrics & wanted:
             continue
@@ -113,7 +116,10 @@ def task_figures(
 
 def references(bench: Bench, like: SAE) -> list[tuple[str, SAE | Basis]]:
     """The untrained SAE has the width and the L0 of `like`."""
-    rows = bench.core_rows if "core" in bench.config.metrics else bench.sample_rows
+
+    def rows() -> Iterator[Tensor]:
+        return (x for x, _ in bench.core_rows()) if "core" in bench.config.metrics else bench.sample_rows()
+
     pca = Whitener.pca(Moments.of(like.sides(each)[1] for each in rows()), strength=0)
     x, d = like.sides(next(rows()))[0], like.d_out
     k = max(round(int(like.encode(x, sparse=True).values.count_nonzero()) / len(x)), 1)

@@ -19,7 +19,7 @@ def sparse_probing(prepared: PreparedTask, latents: Latents) -> dict[str, Draws]
     problems = [each for row in prepared.classes for each in row]
     differences = latents.mean_differences([each.train for each in problems])
     deviations = latents.deviations([each.train for each in problems])
-    # The headline: the scale at which each raw-space decoder row has norm 1.
+    # SAEBench's key is for the scale at which each raw-space decoder row has norm 1.
     scales = {
         "": latents.norms,
         "_scale_free": np.divide(1, deviations, out=np.zeros_like(deviations), where=deviations > 0),

@@ -3,14 +3,17 @@
 import hashlib
 import itertools
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from isotrope.errors import InputError
-from isotrope.evaluation.tasks import SPLITS, Pair, Task
-from isotrope.text.tables import read_rows
+from isotrope.evaluation.tasks import Keys, Pair, Task
+from isotrope.paths import ABOUT_THE_DATA, find_files
+from isotrope.text.documents import SAMPLE
+from isotrope.text.folders import saved_splits, without_descriptions
+from isotrope.text.tables import READERS, kind_of, read_rows
 
 MAX_CLASSES = 200
 MAX_CELLS = 2000
@@ -18,15 +21,55 @@ MAX_CELLS = 2000
 CHARACTERS_PER_TOKEN = 32
 FEWEST = 16, 4  # training and test texts in a class, or in a cell of an SCR pair
 
+# As spreadsheets, R, pandas and databases write a missing value. "none" is too often a class.
+_MISSING = "nan", "na", "n/a", "#n/a", "<na>", "null"
+_SPLIT_NAMES = {"": "", "train": "train"} | dict.fromkeys(
+    ("test", "validation", "valid", "val", "dev"), "test"
+)
+
 Cell = tuple[str, str, str]  # split, label and confound
+Sample = dict[Cell, list[str]]
 # (label, confound) to that cell's training and test texts.
 Cells = dict[tuple[str, str], tuple[list[str], list[str]]]
 
 
+def find_tasks(names: Sequence[str]) -> list[Path]:
+    """Tables, and folders that `datasets` wrote, each of which is one task."""
+    names = [
+        str(SAMPLE.with_name("tasks")) if name == "sample" and not Path(name).exists() else name
+        for name in names
+    ]
+    found = find_files(
+        [name for name in names if name != "saebench"],
+        lambda path: path.is_dir() or (kind_of(path) in READERS and not ABOUT_THE_DATA.fullmatch(path.name)),
+        "task files",
+        lambda folder: [folder] if saved_splits(folder) else None,
+    )
+    return without_descriptions(found, ["text"])
+
+
+def files_of(task: Path) -> list[tuple[Path, str]]:
+    """With the split that each stands for, if the task has several."""
+    splits = saved_splits(task) or {} if task.is_dir() else {"": [task]}
+    known = {name: files for name, files in splits.items() if _label(name) in _SPLIT_NAMES} or splits
+    return [(file, name if len(known) > 1 else "") for name, files in known.items() for file in files]
+
+
 def read_task(path: Path, name: str, per_class: int, context: int, seed: int) -> Task:
-    cells = _sample(_read_rows(path, context * CHARACTERS_PER_TOKEN), per_class, seed)
+    rows = _Rows(path, context * CHARACTERS_PER_TOKEN)
+    sample = rows.labelled(_sample(rows, per_class, seed))
+    skipped = {"rows": f"{rows.unlabelled:,} have no label"} if rows.unlabelled else {}
+
+    def remade(keys: Keys) -> Task:
+        return task_from_cells(
+            Task(name, skipped=skipped.copy(), remade=remade), _split(sample, keys), per_class
+        )
+
+    return remade(list)
+
+
+def task_from_cells(task: Task, cells: Cells, per_class: int) -> Task:
     sizes = per_class - per_class // 5, per_class // 5
-    task = Task(name)
     small = []
     for label in sorted({label for label, _ in cells}):
         own = [splits for (other, _), splits in cells.items() if other == label]
@@ -88,8 +131,10 @@ def _in_turn(lists: list[list[str]]) -> list[str]:
 
 
 def _label(value: Any) -> str:
-    """1, 1.0 and ' 1' are one label, as are Yes and yes."""
+    """1, 1.0 and ' 1' are one label, as are Yes and yes. A missing one is empty."""
     text = "" if value is None else str(value).strip().lower()
+    if text in _MISSING:
+        return ""
     if (
         re.fullmatch(r"[-+]?\d{1,15}([.,]\d\d?)?(e\+?\d\d?)?", text)
         and (number := float(text.replace(",", "."))).is_integer()
@@ -98,41 +143,83 @@ def _label(value: Any) -> str:
     return text
 
 
-def _read_rows(path: Path, longest: int) -> Iterator[tuple[Cell, str]]:
-    labels, cells = set(), set()
-    for number, row in enumerate(read_rows(path, ["text"]), 1):
-        if not isinstance(text := row["text"] or "", str):
-            raise InputError(f"row {number} of {path} has a text that is not a string")
-        if not text.strip():
-            continue
-        label, confound, split = (_label(row.get(column)) for column in ("label", "confound", "split"))
-        if not label:
-            raise InputError(f"row {number} of {path} has no label; its columns are: {', '.join(row)}")
-        if split not in ("", *SPLITS):
-            raise InputError(f"row {number} of {path} has the split '{split}'; use train or test")
-        labels.add(label)
-        cells.add((label, confound))
-        if len(labels) > MAX_CLASSES or len(cells) > MAX_CELLS:
-            limits = f"{MAX_CLASSES} labels, and {MAX_CELLS:,} pairs of label and confound"
-            raise InputError(f"{path} is past the limits of a task: {limits}")
-        yield (split, label, confound), text.replace("\r\n", "\n")[:longest]
-    if not labels:
-        raise InputError(f"{path} holds no labelled texts")
+class _Rows:
+    """A task's labelled texts."""
+
+    def __init__(self, path: Path, longest: int) -> None:
+        self.path, self.longest = path, longest
+        self.counts = Counter[str]()  # of each label
+
+    @property
+    def unlabelled(self) -> int:
+        return self.counts[""]
+
+    def __iter__(self) -> Iterator[tuple[Cell, str]]:
+        cells = set()
+        for file, file_split in files_of(self.path):
+            for number, row in enumerate(read_rows(file, ["text"]), 1):
+                if not isinstance(text := row["text"] or "", str):
+                    raise InputError(f"row {number} of {file} has a text that is not a string")
+                if not text.strip():
+                    continue
+                if "label" not in row and not self.counts:
+                    raise InputError(
+                        f"row {number} of {file} has no label; its columns are: {', '.join(row)}"
+                    )
+                label, confound = _label(row.get("label")), _label(row.get("confound"))
+                if (split := _label(file_split or row.get("split"))) not in _SPLIT_NAMES:
+                    raise InputError(f"row {number} of {file} has the split '{split}'; use train or test")
+                self.counts[label] += 1
+                cells.add((label, confound))
+                if len(self.counts) - ("" in self.counts) > MAX_CLASSES or len(cells) > MAX_CELLS:
+                    limits = f"{MAX_CLASSES} labels, and {MAX_CELLS:,} pairs of label and confound"
+                    raise InputError(f"{self.path} is past the limits of a task: {limits}")
+                if label:
+                    yield (_SPLIT_NAMES[split], label, confound), text.replace("\r\n", "\n")[: self.longest]
+
+    def labelled(self, sample: Sample) -> Sample:
+        """Without −1 where the other labels show that it marks a missing one, as it does on the Hub."""
+        if not sample:
+            raise InputError(f"{self.path} holds no labelled texts")
+        if self._minus_one_is_missing({label for _, label, _ in sample}):
+            self.counts[""] += self.counts.pop("-1")
+            sample = {cell: texts for cell, texts in sample.items() if cell[1] != "-1"}
+        if len(confounds := {confound for *_, confound in sample} - {""}) == 3 and "-1" in confounds:
+            merged: Sample = defaultdict(list)
+            for (split, label, confound), texts in sample.items():
+                merged[split, label, "" if confound == "-1" else confound] += texts
+            return merged
+        return sample
+
+    def _minus_one_is_missing(self, labels: set[str]) -> bool:
+        if "-1" not in labels or len(labels) <= 2 or "-2" in labels:
+            return False
+        if labels == {"-1", "0", "1"}:
+            raise InputError(
+                f"{self.path} has the labels -1, 0 and 1, where -1 may be a class or a missing label; "
+                "give that class another name, or delete its rows"
+            )
+        return True
 
 
-def _sample(rows: Iterable[tuple[Cell, str]], most: int, seed: int) -> Cells:
+def _sample(rows: Iterable[tuple[Cell, str]], most: int, seed: int) -> Sample:
     """Each cell's texts with the lowest hashes: a sample in bounded memory that ignores the rows' order."""
     kept: dict[Cell, dict[bytes, str]] = defaultdict(dict)
     for cell, text in rows:
         kept[cell][hashlib.blake2b(text.encode(errors="replace"), salt=seed.to_bytes(8)).digest()] = text
         if len(kept[cell]) > 2 * most:
             kept[cell] = dict(sorted(kept[cell].items())[:most])
+    return {cell: [text for _, text in sorted(hashed.items())[:most]] for cell, hashed in kept.items()}
+
+
+def _split(sample: Sample, keys: Keys) -> Cells:
     cells: Cells = defaultdict(lambda: ([], []))
-    seen: set[str] = set()
-    for (split, label, confound), hashed in sorted(kept.items()):
+    seen: set[Hashable] = set()
+    for (split, label, confound), sampled in sorted(sample.items()):
         # A text counts once, so that none is both trained and tested on.
-        texts = [text for _, text in sorted(hashed.items())[:most] if text not in seen]
-        seen.update(texts)
+        by_key = dict(zip(keys(sampled), sampled, strict=True))
+        texts = [text for key, text in by_key.items() if key not in seen]
+        seen.update(by_key)
         tested = {"train": 0, "test": len(texts), "": len(texts) // 5}[split]
         cells[label, confound][0].extend(texts[tested:])
         cells[label, confound][1].extend(texts[:tested])

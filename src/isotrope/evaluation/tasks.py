@@ -1,7 +1,8 @@
 """Labelled texts, arranged for the three probe metrics."""
 
+import copy
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,6 +11,10 @@ import numpy as np
 SPLITS = "train", "test"
 # Texts of each split, as places in `Task.texts`.
 Group = dict[str, np.ndarray]
+
+
+# Gives texts keys that are equal where a model cannot tell the texts apart.
+Keys = Callable[[list[str]], Sequence[Hashable]]
 
 
 class Problem(NamedTuple):
@@ -37,6 +42,10 @@ class Pair:
     qa: Group
     qb: Group
 
+    @property
+    def cells(self) -> tuple[Group, ...]:
+        return self.pa, self.pb, self.qa, self.qb
+
     def problems(self, split: str) -> dict[str, Problem]:
         pa, pb, qa, qb = self.pa[split], self.pb[split], self.qa[split], self.qb[split]
         q = min(len(pa) // 2, len(pb), len(qa), len(qb) // 2)
@@ -55,6 +64,7 @@ class Task:
     pairs: list[Pair] = field(default_factory=list)
     metrics: set[str] = field(default_factory=set)  # that this task takes part in
     skipped: dict[str, str] = field(default_factory=dict)  # what it cannot support, and why
+    remade: Callable[[Keys], "Task"] | None = None  # samples and splits it again, with each text once
     _places: dict[str, int] = field(default_factory=dict)
 
     def add(self, splits: Iterable[Sequence[str]]) -> Group:
@@ -69,6 +79,17 @@ class Task:
             self._places[text] = len(self.texts)
             self.texts.append(text)
         return self._places[text]
+
+    def without_repeats(self, keys: Keys) -> "Task":
+        """With splits that are given, all that can be done is not to test on what is trained on."""
+        if self.remade:
+            return self.remade(keys)
+        task, key = copy.deepcopy(self), keys(self.texts)
+        for groups in task.classes.values(), *(pair.cells for pair in task.pairs):
+            trained = {key[i] for group in groups for i in group["train"]}
+            for group in groups:
+                group["test"] = np.array([i for i in group["test"] if key[i] not in trained], int)
+        return task
 
     def one_versus_rest(self, name: str, split: str, rng: np.random.Generator) -> Problem:
         """As many negatives as positives, drawn evenly from the other classes."""

@@ -11,9 +11,16 @@ import torch
 from isotrope.devices import pick_device
 from isotrope.errors import InputError, explained
 from isotrope.formats import dictionary_learning, gemma_scope, saelens, sparsify
+from isotrope.formats.local_models import find_model, remember_model
+from isotrope.migrations import read_record
+from isotrope.paths import expanded, found_again
 from isotrope.sae import SAE
+from isotrope.text.held_out import DOCUMENT_KEYS, read_document_keys, write_document_keys
 
 _BY_WEIGHTS = {each.WEIGHTS: each for each in (saelens, sparsify, dictionary_learning, gemma_scope)}
+
+
+_WRITERS = {"saelens": saelens, "sparsify": sparsify, "dictionary_learning": dictionary_learning}
 
 
 def load(
@@ -23,7 +30,7 @@ def load(
 
     `source` is a folder, or `owner/repository[/folder]` on the Hugging Face Hub.
     """
-    path = Path(source).expanduser()
+    path = expanded(source)
     if path.exists():
         weights = _local(path)
     elif (
@@ -34,9 +41,18 @@ def load(
         weights = _download(source, revision)
     else:
         raise InputError(f"no such folder: {source}")
-    with explained(f"{source} is not a valid SAE", TypeError, AttributeError, RuntimeError):
+    with explained(f"{source} is not a valid SAE", TypeError, AttributeError, RuntimeError, ValueError):
         sae = _BY_WEIGHTS[weights.name].read(weights.parent)
+        find_model(sae, weights.parent)
+    if (weights.parent / DOCUMENT_KEYS).exists():
+        sae.training_documents = read_document_keys(weights.parent)
     return sae.to(pick_device(str(device)))
+
+
+def write_sae(sae: SAE, folder: Path, format: str = "saelens") -> None:
+    remember_model(sae)
+    write_document_keys(folder, sae.training_documents)
+    _WRITERS[format].write(sae, folder)
 
 
 def _local(path: Path) -> Path:
@@ -73,7 +89,10 @@ def _download(source: str, revision: str | None) -> Path:
         )
         # sparsify keeps the run's config.json one or two folders up.
         wanted = {weights.with_name(name) for name in _BY_WEIGHTS[weights.name].FILES}
-        wanted |= {folder / "config.json" for folder in weights.parents[:3]}
+        wanted |= {
+            weights.with_name(DOCUMENT_KEYS),
+            *(folder / "config.json" for folder in weights.parents[:3]),
+        }
         fetched = {
             f: huggingface_hub.hf_hub_download(repository, str(f), revision=revision)
             for f in files

@@ -1,7 +1,7 @@
 """What the readers of all formats share."""
 
 import re
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from torch import Tensor
@@ -23,6 +23,33 @@ _HUB_IDS = {
 def hub_id(model_name: str) -> str:
     matches = ((re.fullmatch(pattern, model_name), full) for pattern, full in _HUB_IDS.items())
     return next((match.expand(full) for match, full in matches if match), model_name)
+
+
+def recorded_layer(sae: SAE) -> str | None:
+    return sae.metadata.get("isotrope", {}).get("module") or sae.metadata.get("hook_name")
+
+
+def recorded_model(sae: SAE, name: object) -> str | None:
+    """Its Hub id or its folder."""
+    model = sae.metadata.get("model_name")
+    # A folder may be called as a model on the Hub is, and yet hold other weights.
+    if model and sae.metadata.get("isotrope", {}).get("model_content"):
+        if not Path(model).is_dir():
+            raise InputError(
+                f"{name} was trained on a local model, {Path(model).name}; give --model its folder"
+            )
+        return model
+    return hub_id(model) if model else None
+
+
+def without_paths(metadata: Any) -> Any:
+    """A local model or data set goes by its name alone: SAEs are shared, and folder names can be private."""
+    if isinstance(metadata, dict):
+        return {key: without_paths(value) for key, value in metadata.items()}
+    if isinstance(metadata, list | tuple):
+        return list(map(without_paths, metadata))
+    is_path = isinstance(metadata, str) and re.match(r"[/~]|[A-Za-z]:[/\\]|\\\\", metadata)
+    return PureWindowsPath(metadata).name if is_path else metadata
 
 
 def refuse(source: Path, what: str) -> InputError:
@@ -64,7 +91,7 @@ class Tensors:
         shapes += [] if W_skip is None else [(W_skip, (d_out, d_in))]
         if any(tensor.shape != shape for tensor, shape in shapes):
             raise InputError(f"the tensors of {self.source} have shapes that do not fit together")
-        if isinstance(rule, TopK) and not (isinstance(rule.k, int) and 0 < rule.k <= width):
+        if isinstance(rule, TopK) and not (type(rule.k) is int and 0 < rule.k <= width):
             raise InputError(f"{self.source} has k = {rule.k} for {width} latents")
         known = {key: value for key, value in metadata.items() if value is not None}
         if transcodes:

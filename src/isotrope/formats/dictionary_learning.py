@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from isotrope.errors import InputError, explained
-from isotrope.formats.common import Tensors, after_block, block_of, refuse
+from isotrope.formats.common import Tensors, after_block, block_of, refuse, without_paths
 from isotrope.sae import SAE, JumpRelu, Relu, TopK, Transcoder
 from isotrope.sae.gated import as_jumprelu
 from isotrope.storage import read_json, replacing, write_json
@@ -48,7 +48,8 @@ def read(folder: Path) -> SAE:
         tensors.left.pop("group_sizes", None)
     else:
         raise refuse(folder, f"the dict_class '{kind}'")
-    k, threshold = int(tensors.left.pop("k", trainer.get("k", 0))), float(tensors.left.pop("threshold", -1))
+    k, threshold = tensors.left.pop("k", trainer.get("k", 0)), float(tensors.left.pop("threshold", -1))
+    k = int(k) if isinstance(k, torch.Tensor) else k
     if kind == "AutoEncoderTopK":
         return tensors.sae(TopK(k), *weights, metadata)
     if threshold < 0:
@@ -57,7 +58,8 @@ def read(folder: Path) -> SAE:
 
 
 def _state_dict(path: Path) -> dict[str, Any]:
-    with explained(f"cannot read {path}", OSError, RuntimeError, EOFError, KeyError):
+    # What a damaged pickle raises depends on where the damage is.
+    with explained(f"cannot read {path}", Exception):
         try:
             state = torch.load(path, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError:
@@ -104,15 +106,16 @@ def write(sae: SAE, folder: Path) -> None:
         threshold = sae.rule.threshold if isinstance(sae.rule, JumpRelu) else torch.zeros_like(sae.b_enc)
         weights = {"W_enc": sae.W_enc, "b_enc": sae.encoder_bias(centres_input=False), "threshold": threshold}
         weights |= {"W_dec": sae.W_dec, "b_dec": sae.b_dec}
-    layer = block_of(sae.metadata)
+    metadata = without_paths(sae.metadata)
+    layer = block_of(metadata)
     trainer |= {
         "activation_dim": sae.d_in,
         "dict_size": sae.width,
-        "lm_name": sae.metadata.get("model_name"),
+        "lm_name": metadata.get("model_name"),
         "layer": layer,
-        "submodule_name": sae.metadata.get("hook_name") if layer is None else f"resid_post_layer_{layer}",
+        "submodule_name": metadata.get("hook_name") if layer is None else f"resid_post_layer_{layer}",
     }
-    buffer = {"d_submodule": sae.d_in, "io": "out", "ctx_len": sae.metadata.get("context_size")}
-    write_json(folder / "config.json", {"trainer": trainer, "buffer": buffer, "metadata": sae.metadata})
+    buffer = {"d_submodule": sae.d_in, "io": "out", "ctx_len": metadata.get("context_size")}
+    write_json(folder / "config.json", {"trainer": trainer, "buffer": buffer, "metadata": metadata})
     with replacing(folder / WEIGHTS) as partial, partial.open("wb") as file:
         torch.save({name: tensor.detach().cpu().contiguous() for name, tensor in weights.items()}, file)

@@ -11,11 +11,12 @@ from torch import Tensor
 from isotrope.activations.exclusion import Exclusion
 from isotrope.activations.source import Provenance
 from isotrope.errors import InputError, explained
-from isotrope.formats.common import Tensors, refuse
+from isotrope.formats.common import Tensors, refuse, without_paths
 from isotrope.sae import SAE, JumpRelu, Relu, TopK, Transcoder
 from isotrope.sae.gated import as_jumprelu
 from isotrope.sae.objective import Rule
-from isotrope.storage import check_version, read_json, read_tensors, stamped, write_json, write_tensors
+from isotrope.storage import check_version, read_json, stamped, write_json
+from isotrope.tensor_files import read_tensors, write_tensors
 from isotrope.whitening import Whitener
 
 WEIGHTS = "sae_weights.safetensors"
@@ -74,7 +75,7 @@ def write(sae: SAE, folder: Path) -> None:
         "apply_b_dec_to_input": sae.centres_input,
         "normalize_activations": "none",
         "reshape_activations": "none",
-        "metadata": {"sae_lens_version": SAELENS_VERSION} | sae.metadata,
+        "metadata": {"sae_lens_version": SAELENS_VERSION} | without_paths(sae.metadata),
     }
     if isinstance(sae.rule, TopK):
         config |= {"k": sae.rule.k, "rescale_acts_by_decoder_norm": False}

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from isotrope.errors import InputError
-from isotrope.formats.common import Tensors, after_block, refuse
+from isotrope.formats.common import Tensors, after_block, refuse, without_paths
 from isotrope.sae import SAE, JumpRelu, Relu, TopK, Transcoder
-from isotrope.storage import read_json, read_tensors, write_json, write_tensors
+from isotrope.storage import read_json, write_json
+from isotrope.tensor_files import read_tensors, write_tensors
 
 WEIGHTS = "sae.safetensors"
 # sparsify has no place for the model and layer, and warns of unknown keys.
@@ -69,5 +70,5 @@ def write(sae: SAE, folder: Path) -> None:
         config |= {"transcode": True, "skip_connection": sae.W_skip is not None}
         weights |= {} if sae.W_skip is None else {"W_skip": sae.W_skip}
     write_json(folder / "cfg.json", config)
-    write_json(folder / METADATA, sae.metadata)
+    write_json(folder / METADATA, without_paths(sae.metadata))
     write_tensors(folder / WEIGHTS, weights)

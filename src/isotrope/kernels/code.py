@@ -42,6 +42,13 @@ class SparseCode:
             cls.from_counts(counts, latents, rows[tokens, latents], rows.shape[1]), shape=(*dense.shape,)
         )
 
+    @classmethod
+    def joined(cls, codes: list[Self]) -> Self:
+        """Their tokens one after another."""
+        parts = ((code.offsets.diff(), code.latents, code.values) for code in codes)
+        counts, latents, values = map(torch.cat, zip(*parts, strict=True))
+        return cls.from_counts(counts, latents, values, codes[0].width)
+
     @property
     def width(self) -> int:
         return self.shape[-1]

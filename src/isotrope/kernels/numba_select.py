@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import njit, prange, types
+from numba import prange, types
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
+
+from isotrope.kernels.numba_tools import cached_jit
 
 LANES = 64
 
@@ -39,7 +41,7 @@ def _count_bits(_context: Any, _bits: Any) -> Any:
     return types.int64(types.uint64), lambda _c, builder, _s, arguments: builder.ctpop(arguments[0])
 
 
-@njit(cache=True, forceinline=True)
+@cached_jit(forceinline=True)
 def _count_at_least(row: np.ndarray, bound: int) -> int:
     whole = len(row) - len(row) % LANES
     count = 0
@@ -50,7 +52,7 @@ def _count_at_least(row: np.ndarray, bound: int) -> int:
     return count
 
 
-@njit(cache=True, forceinline=True)
+@cached_jit(forceinline=True)
 def _gather_at_least(row: np.ndarray, bound: int, latents: np.ndarray, keys: np.ndarray) -> int:
     whole = len(row) - len(row) % LANES
     count = 0
@@ -68,7 +70,7 @@ def _gather_at_least(row: np.ndarray, bound: int, latents: np.ndarray, keys: np.
     return count
 
 
-@njit(cache=True, forceinline=True)
+@cached_jit(forceinline=True)
 def _cutoff(row: np.ndarray, k: int, low: int) -> int:
     """A bound that k keys reach and no more than k exceed, by bisection. It is at least `low`."""
     largest = row[0]
@@ -84,7 +86,7 @@ def _cutoff(row: np.ndarray, k: int, low: int) -> int:
     return low
 
 
-@njit(cache=True, parallel=True)
+@cached_jit(parallel=True)
 def top_k(keys: np.ndarray, top_keys: np.ndarray, top_latents: np.ndarray) -> None:
     """Fill the zeroed [tokens, k] outputs. Of equal values, the lower latent wins."""
     tokens, width = keys.shape
@@ -119,13 +121,13 @@ def top_k(keys: np.ndarray, top_keys: np.ndarray, top_latents: np.ndarray) -> No
                     kept += 1
 
 
-@njit(cache=True, parallel=True)
+@cached_jit(parallel=True)
 def count_positive(keys: np.ndarray, counts: np.ndarray) -> None:
     for token in prange(len(keys)):
         counts[token] = _count_at_least(keys[token], 1)
 
 
-@njit(cache=True, parallel=True)
+@cached_jit(parallel=True)
 def gather_positive(keys: np.ndarray, starts: np.ndarray, latents: np.ndarray, found: np.ndarray) -> None:
     for token in prange(len(keys)):
         _gather_at_least(keys[token], 1, latents[starts[token] :], found[starts[token] :])

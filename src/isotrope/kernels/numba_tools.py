@@ -1,5 +1,7 @@
 """What the Numba loops share: how they are compiled, and how tensors reach them."""
 
+import os
+import sys
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +14,10 @@ from llvmlite import ir
 from numba import njit, types
 from numba.extending import intrinsic
 
+# On macOS, PyTorch and scikit-learn each bring an OpenMP runtime, and Numba crashes if it binds to one.
+if sys.platform == "darwin" and "NUMBA_THREADING_LAYER" not in os.environ:
+    numba.config.THREADING_LAYER = os.environ["NUMBA_THREADING_LAYER"] = "workqueue"
+
 ZERO, ONE, TINY = np.float32(0), np.float32(1), np.float32(1e-30)
 # Sums may be reordered and fused, but NaN must survive so that divergence shows.
 _FAST = {"reassoc", "contract", "arcp", "nsz", "afn"}
@@ -19,13 +25,22 @@ _FILES = sorted(Path(__file__).parent.glob("numba_*.py"))
 _SOURCES = zlib.crc32(b"".join(map(Path.read_bytes, _FILES)))
 
 
-def _compiler(fastmath: Any = _FAST, **options: bool) -> Callable[[Any], Any]:
+def cached_jit(**options: Any) -> Callable[[Any], Any]:
+    """`njit`, with the compiled code kept on disk wherever Numba can write."""
+
     def compiled(function: Any) -> Any:
         # Numba's cache is by this name, and would miss a change to a helper in another file.
         function.__qualname__ += f"_{_SOURCES:x}"
-        return njit(cache=True, fastmath=fastmath, error_model="numpy", **options)(function)
+        try:
+            return njit(cache=True, **options)(function)
+        except RuntimeError:
+            return njit(**options)(function)
 
     return compiled
+
+
+def _compiler(fastmath: Any = _FAST, **options: bool) -> Callable[[Any], Any]:
+    return cached_jit(fastmath=fastmath, error_model="numpy", **options)
 
 
 serial, parallel = _compiler(forceinline=True), _compiler(parallel=True)

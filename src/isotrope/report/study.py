@@ -13,8 +13,9 @@ from typing import Any
 import jinja2
 
 from isotrope.config import SyntheticOptions
+from isotrope.progress import note
 from isotrope.report import study_figures, wording
-from isotrope.report.scores import HEADLINES, LABELS
+from isotrope.report.scores import ARTEFACTS, HEADLINES, LABELS
 from isotrope.report.text import plain_markdown
 from isotrope.storage import write_text
 from isotrope.study.plan import Plan
@@ -22,11 +23,12 @@ from isotrope.study.results import RunResult
 from isotrope.study.statistics import Comparison, compare
 
 _METHOD = (
-    "Cells are the mean ± SEM over runs. Δ is the mean paired difference, and p is from a two-sided paired "
-    "t-test. Holm p corrects for all tests of the headline metrics in this report, and * marks Holm "
-    "p < 0.05; the rows below those are not corrected. All pairs are scored on the same texts, so the "
-    "tests speak of training seeds and settings, not of other text. Bars in the figures are 95% intervals "
-    "over texts and probe seeds."
+    "Seeds are the independent units: each counts once, with the mean of its pairs. Cells are the mean ± SEM "
+    "over seeds. Δ is the mean paired difference, and p is from a two-sided paired t-test. Holm p adjusts "
+    "for all tests of the headline metrics in this report, and * marks Holm p < 0.05; intervals, and the "
+    "rows below the headline ones, are not adjusted. All pairs are scored on the same texts, so the tests "
+    "speak of these settings and texts, not of others. Bars in the figures are 95% intervals over texts and "
+    "probe seeds."
 )
 
 
@@ -67,6 +69,9 @@ def write_report(plan: Plan, results: list[RunResult], out: Path) -> StudyReport
         results, plan.conditions, list(HEADLINES), [key for key in LABELS if key not in HEADLINES]
     )
     report = StudyReport(out / "report.html", results, comparisons)
+    if report.page.exists() and not any(result.final for result in results):
+        note("Nothing was scored, so the earlier report is left as it is.")
+        return report
     (out / "figures").mkdir(exist_ok=True)
     sections = list(_sections(report, plan, out / "figures"))
     for name, escaping in ("report.html", True), ("report.md", False):
@@ -91,6 +96,8 @@ def write_report(plan: Plan, results: list[RunResult], out: Path) -> StudyReport
 def _sections(report: StudyReport, plan: Plan, figures: Path) -> Iterator[Section]:
     done = [result for result in report.results if result.final.keys() & HEADLINES.keys()]
     yield Section("What the data support", _verdicts(report.comparisons))
+    if notes := {(each.run.name, note): None for each in report.results for note in each.notes}:
+        yield Section("Notes on runs", rows=[["Run", "Note"], *map(list, notes)])
     if report.failures:
         yield Section("Failed runs", rows=[["Run", "Cause"], *map(list, report.failures.items())])
     for number, comparison in enumerate(report.comparisons, 1):
@@ -127,7 +134,7 @@ def _sections(report: StudyReport, plan: Plan, figures: Path) -> Iterator[Sectio
     skipped = dict.fromkeys(
         f"Skipped {what}: {why}." for result in report.results for what, why in result.skipped.items()
     )
-    yield Section("Method", [_METHOD, *skipped])
+    yield Section("Method", [_METHOD, ARTEFACTS, *skipped])
 
 
 def _tuning(results: Sequence[RunResult]) -> Iterator[Section]:
@@ -185,6 +192,7 @@ def _comparison_rows(comparison: Comparison) -> Iterator[dict[str, Any]]:
             "percent": each.percent,
             "p": each.p,
             "holm_p": each.adjusted_p,
+            "seeds": each.seeds,
         }
 
 

@@ -44,7 +44,7 @@ def pairs(path: Path, comparison: Comparison) -> None:
             axes.set_xticks(
                 [0, 1], [label.split(" = ", 1)[-1] for label in (comparison.baseline, comparison.condition)]
             )
-            evidence = "too few pairs" if np.isnan(each.adjusted_p) else f"Holm p = {each.adjusted_p:.2g}"
+            evidence = "too few seeds" if np.isnan(each.adjusted_p) else f"Holm p = {each.adjusted_p:.2g}"
             axes.set(xlim=(-0.3, 1.3), xlabel=f"Δ = {each.mean:+.3f}, {evidence}")
 
 
@@ -62,7 +62,8 @@ def _against(path: Path, results: Sequence[RunResult], conditions: Sequence[str]
                         (at, *(scores[key][part] for part in ("value", "low", "high")))
                         for at, scores in points
                         if key in scores
-                    ]
+                    ],
+                    float,
                 ).T  # type: ignore[literal-required]
                 style = {"color": colours[result.run.condition], "marker": markers[result.run.comparison]}
                 axes.errorbar(x, y, [y - low, high - y], markersize=4, elinewidth=0.6, alpha=0.85, **style)

@@ -2,8 +2,10 @@
 
 import math
 
+import numpy as np
+
 from isotrope.report.scores import LABELS
-from isotrope.study.statistics import FEWEST_PAIRS, Comparison, Difference, sem
+from isotrope.study.statistics import FEWEST_SEEDS, Comparison, Difference, sem
 
 # A gap in L0 above this share makes a comparison one of sparsity too.
 L0_GAP = 0.1
@@ -38,7 +40,9 @@ def _row(each: Difference) -> list[str]:
         LABELS[each.key],
         *(f"{side.mean():{digits}} ± {_number(sem(side), digits)}" for side in (each.before, each.after)),
         f"{each.mean:+{digits}}",
-        "–" if math.isnan(low) else f"[{low:+{digits}}, {high:+{digits}}]",
+        ("too few seeds" if each.seeds < FEWEST_SEEDS else "–")
+        if math.isnan(low)
+        else f"[{low:+{digits}}, {high:+{digits}}]",
         _number(each.percent / 100, "+.1%"),
         _number(each.p, ".2g"),
         _number(each.adjusted_p, ".2g") + (" *" if each.detected else ""),
@@ -46,9 +50,12 @@ def _row(each: Difference) -> list[str]:
 
 
 def verdict(comparison: Comparison) -> str:
-    pairs = len(comparison.pairs)
-    if pairs < FEWEST_PAIRS or not comparison.tested:
-        return f"There are too few pairs to tell: {pairs} finished, and a test needs {FEWEST_PAIRS}."
+    seeds = comparison.seeds
+    if seeds < FEWEST_SEEDS or not comparison.tested:
+        return (
+            f"There are too few seeds to tell: {seeds} finished, and a test needs {FEWEST_SEEDS}."
+            + _sparsity(comparison)
+        )
     parts = []
     changes = [
         f"{'raises' if each.mean > 0 else 'lowers'} {_name(each)} by {abs(each.mean):.3f}"
@@ -58,21 +65,25 @@ def verdict(comparison: Comparison) -> str:
     if changes:
         parts.append(_listed(changes, "and"))
     if level := [
-        _name(each) for each in comparison.tested if not each.detected and each.pairs >= FEWEST_PAIRS
+        _name(each) for each in comparison.tested if not each.detected and each.seeds >= FEWEST_SEEDS
     ]:
         parts.append(f"makes no detectable difference to {_listed(level, 'or')}")
-    if scarce := [_name(each) for each in comparison.tested if each.pairs < FEWEST_PAIRS]:
-        parts.append(f"has too few pairs for {_listed(scarce, 'and')}")
-    sentence = f"Over {pairs} pairs, {comparison.condition} {', and '.join(parts)}."
-    for l0 in comparison.differences(["l0"]):
-        if (abs(l0.after - l0.before) > L0_GAP * l0.before).any():
-            sides = f"L0 {l0.before.mean():.0f} and {l0.after.mean():.0f}"
-            sentence += f" The two sides are not equally sparse ({sides}), which alone can move every metric."
-    return sentence
+    if scarce := [_name(each) for each in comparison.tested if each.seeds < FEWEST_SEEDS]:
+        parts.append(f"has too few seeds for {_listed(scarce, 'and')}")
+    over = f"Over {seeds} seeds ({len(comparison.pairs)} pairs)"
+    return f"{over}, {comparison.condition} {', and '.join(parts)}.{_sparsity(comparison)}"
+
+
+def _sparsity(comparison: Comparison) -> str:
+    l0 = np.array([[side.value("l0") for side in pair] for pair in comparison.pairs], float).reshape(-1, 2)
+    if not (abs(l0[:, 1] - l0[:, 0]) > L0_GAP * l0[:, 0]).any():
+        return ""
+    sides = "L0 {:.0f} and {:.0f}".format(*l0.mean(0))
+    return f" The two sides are not equally sparse ({sides}), which alone can move every metric."
 
 
 def _name(difference: Difference) -> str:
-    label = LABELS[difference.key].split(",")[0]
+    label = LABELS[difference.key].split(",")[0].replace("Rise", "The rise")
     return label if label[1].isupper() else label[0].lower() + label[1:]
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal, Self, overload
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -38,6 +39,7 @@ class SAE(nn.Module):
         self.rule, self.metadata = rule, metadata or {}
         self.centres_input = centres_input  # False where b_dec is not subtracted from the input
         self.whitener: Whitener | None = None  # for reference only: it is already folded in
+        self.training_documents: np.ndarray | None = None  # their keys, so that none is scored on
         self.kernels = "auto"  # the back end of sparse encoding, as for `--kernels`
         # Stored transposed, so that each latent's weights lie together.
         self.W_enc = nn.Parameter(W_enc.T.contiguous().T, requires_grad=False)  # [d, width]
@@ -83,7 +85,15 @@ class SAE(nn.Module):
             return self.rule.activate(linear(x, self.W_enc.T, self.b_enc))
         with torch.no_grad():
             kernels = kernels_for(self.device, torch.float32, self.kernels)
-            code = self.rule.select(kernels, x.reshape(-1, self.d_in), self.W_enc.T, self.b_enc)
+            rows = x.reshape(-1, self.d_in)
+            # The kernels compare bits and scale rows, which loses NaN and infinity.
+            if rows.sum(dtype=torch.float32).isfinite():
+                code = self.rule.select(kernels, rows, self.W_enc.T, self.b_enc)
+            else:
+                dense = (
+                    self.rule.activate(linear(part, self.W_enc.T, self.b_enc)) for part in rows.split(256)
+                )
+                code = SparseCode.joined(list(map(SparseCode.from_dense, dense)))
         return replace(code, shape=(*x.shape[:-1], self.width))
 
     def _selects_faster(self, x: Tensor) -> bool:

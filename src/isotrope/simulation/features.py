@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from isotrope.activations.exclusion import Exclusion, TokenCounts
-from isotrope.activations.source import Chunk, Provenance
+from isotrope.activations.source import Chunk, Provenance, WithoutText
 from isotrope.config import SyntheticOptions
 from isotrope.kernels import SparseCode
+from isotrope.resources import check_memory
 
 FEATURES_PER_TOPIC = 64
 # Of the logarithm of a feature's strength when it fires.
@@ -85,11 +86,13 @@ class TrueFeatures:
         )
 
 
-class SyntheticSource:
+class SyntheticSource(WithoutText):
     size: int | None = None
     exclusion = Exclusion()
 
     def __init__(self, options: SyntheticOptions, seed: int, held_out_tokens: int) -> None:
+        # The held-out rows are made in parts, and then joined.
+        check_memory(torch.device("cpu"), 8 * held_out_tokens * options.dimensions, "--held-out-tokens")
         own = options.model_dump(include=set(SyntheticOptions.model_fields))
         record = {"options": own, "seed": seed}
         self.provenance, self.truth = Provenance(synthetic=record), TrueFeatures.recorded(record)
@@ -103,6 +106,3 @@ class SyntheticSource:
         return torch.cat([x for x, _ in self.truth.first(HELD_OUT, self._held_out_tokens)])[
             : self._held_out_tokens
         ]
-
-    def held_out_contexts(self) -> None:
-        return None

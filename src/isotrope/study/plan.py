@@ -1,7 +1,6 @@
 """From a study's TOML file to its runs."""
 
 import difflib
-import glob
 import itertools
 import math
 import re
@@ -12,10 +11,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from isotrope.activations.exclusion import SINK_RATIO
 from isotrope.config import (
     ARCHITECTURES,
     INCIDENTAL,
     NOT_SYNTHETIC,
+    WHITENING_OPTIONS,
     CollectConfig,
     EvalConfig,
     Runtime,
@@ -23,6 +24,8 @@ from isotrope.config import (
     TrainConfig,
 )
 from isotrope.errors import InputError, explained
+from isotrope.migrations import VERSION_1_DEFAULTS, read_record
+from isotrope.paths import expanded, matching
 from isotrope.storage import digest
 from isotrope.training.recipe import text_options
 
@@ -59,15 +62,36 @@ class PlannedRun:
 
 
 @dataclass(frozen=True)
+class Defaults:
+    """What a study's file means by what it leaves out. Its folder records this for later releases."""
+
+    options: dict[str, Any]
+    whitenings: list[str]  # that are compared
+
+    @classmethod
+    def of(cls, out: Path) -> "Defaults":
+        record = read_record(path) if (path := out / "study.json").is_file() else {}
+        today = {name: value for name, value in TrainConfig.defaults().items() if name in VERSION_1_DEFAULTS}
+        return cls(record.get("defaults", today), record.get("whitenings", ["none", "pca", "gentle"]))
+
+    def under(self, options: dict[str, Any]) -> dict[str, Any]:
+        implied = options.get("recipe") == "paper" or not options.keys().isdisjoint(WHITENING_OPTIONS)
+        return {
+            name: each for name, each in self.options.items() if not (name == "whitening" and implied)
+        } | options
+
+
+@dataclass(frozen=True)
 class Plan:
     title: str
     runs: list[PlannedRun]
     conditions: list[str]  # the baseline first
     scoring: EvalConfig
+    defaults: Defaults
 
 
 def read_plan(path: Path, out: Path, runtime: dict[str, Any]) -> Plan:
-    with explained(f"cannot read {path}", OSError, ValueError):
+    with explained(f"cannot read {path}", OSError, ValueError, RecursionError):
         file = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     try:
         return _plan(file, path, out, runtime)
@@ -87,18 +111,19 @@ def _plan(file: dict[str, Any], path: Path, out: Path, runtime: dict[str, Any]) 
     shared, store, scoring, compare, tune = (
         _table(file, name) for name in ("train", "store", "eval", "compare", "tune")
     )
-    conditions, rates = _conditions(compare or {"whitening": ["none", "pca"]}), _rates(tune)
+    defaults = Defaults.of(out)
+    conditions, rates = _conditions(compare or {"whitening": defaults.whitenings}), _rates(tune)
     compared = {key for change in conditions.values() for key in change}
     training = compared | {key for table in (*sources, *grids, shared) for key in table}
     if tune and "lr" in training:
         raise InputError("'lr' is what the study tunes, so only [tune] may set it")
-    if idle := scoring.keys() & _NOT_FOR_EVAL or training & {"out", "activations"}:
+    if idle := scoring.keys() & _NOT_FOR_EVAL or (training | store.keys()) & {"out", "activations"}:
         raise InputError(f"a study sets '{min(idle)}' itself; leave it out")
     # Both sides of a pair must be scored on the same tokens.
     if compared.intersection(_TEXT_OPTIONS) and "data" not in scoring:
         raise InputError(f"to compare '{min(compared)}', give [eval] the data to score both sides on")
     if compared & {*_TEXT_OPTIONS, "max_norm_ratio", "precision"}:
-        scoring = {"max_norm_ratio": SourceOptions().max_norm_ratio} | scoring
+        scoring = {"max_norm_ratio": SINK_RATIO} | scoring
 
     tables = [_crossed(shared, source, grid) for source in sources for grid in grids]
     total = len(conditions) * len(rates) * sum(math.prod(map(len, _axes(table).values())) for table in tables)
@@ -106,7 +131,7 @@ def _plan(file: dict[str, Any], path: Path, out: Path, runtime: dict[str, Any]) 
         raise InputError(f"the grid has {total:,} runs, and the limit is {MAX_RUNS:,}")
     runs: dict[tuple[str, ...], PlannedRun] = {}
     first_seeds: dict[str, int] = {}
-    planned = partial(_run, store=store, folder=path.parent, out=out)
+    planned = partial(_run, store=store, folder=path.parent, out=out, defaults=defaults)
     for options in itertools.chain.from_iterable(map(_expanded, tables)):
         table = options.pop("table", None)
         if clash := options.keys() & compared:
@@ -121,7 +146,11 @@ def _plan(file: dict[str, Any], path: Path, out: Path, runtime: dict[str, Any]) 
                 run, pair=baseline.name, condition=label, comparison=table, tuned=tuned, trial=trial
             )
     return Plan(
-        title, list(runs.values()), list(conditions), EvalConfig(**_located(scoring, path.parent) | runtime)
+        title,
+        list(runs.values()),
+        list(conditions),
+        EvalConfig(**_located(scoring, path.parent) | runtime),
+        defaults,
     )
 
 
@@ -174,11 +203,14 @@ def _expanded(table: dict[str, Any]) -> Iterator[dict[str, Any]]:
     return (table | dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
 
 
-def _run(options: dict[str, Any], store: dict[str, Any], folder: Path, out: Path) -> PlannedRun:
+def _run(
+    options: dict[str, Any], store: dict[str, Any], folder: Path, out: Path, defaults: Defaults
+) -> PlannedRun:
     """Names come from paths as they are written, so that a study can be moved."""
     # Without a store, all seeds read the text in one order, so that the model runs once for them.
     written = TrainConfig.of(
-        {} if store and not options.get("synthetic") else {"data_seed": 0}, options | {"out": out}
+        {} if store and not options.get("synthetic") else {"data_seed": 0},
+        defaults.under(options) | {"out": out},
     )
     if not written.synthetic and (written.model is None or written.layer is None):
         raise InputError("each [[source]] needs a model and a layer, or synthetic = true")
@@ -186,14 +218,14 @@ def _run(options: dict[str, Any], store: dict[str, Any], folder: Path, out: Path
     collected = None
     if store and not written.synthetic:
         given: dict[str, Any] = text_options(written).model_dump() | {"seed": 0} | store
-        key = digest(CollectConfig(**given, out=out).as_json(exclude=INCIDENTAL, chosen=True))
+        key = digest(CollectConfig(**given, out=out).chosen(INCIDENTAL, defaults.options))
         collected = CollectConfig(
             **_located(given, folder), out=out / "activations" / _slug(f"{place}-{key[:6]}")
         )
     sparsity = "".join(
         f"-{name}={value:g}" for name in ("k", "l1", "l0") if (value := getattr(written, name))
     )
-    key = digest([written.as_json(exclude=INCIDENTAL, chosen=True), collected and collected.out.name])
+    key = digest([written.chosen(INCIDENTAL, defaults.options), collected and collected.out.name])
     shape = f"{written.arch}-{written.width or 'auto'}{sparsity}"
     name = _slug(f"{place}-{shape}-{written.whitening}-seed{written.seed}-{key[:6]}")
     config = TrainConfig.of(written, _located(options, folder) | {"out": out / "runs" / name})
@@ -215,8 +247,8 @@ def _located(options: dict[str, Any], folder: Path) -> dict[str, Any]:
     def locate(value: Any) -> Any:
         if isinstance(value, list | tuple):
             return list(map(locate, value))
-        found = isinstance(value, str) and next(glob.iglob(value, root_dir=folder, recursive=True), None)
-        return str((folder / value).resolve()) if found else value
+        found = isinstance(value, str) and value and matching(value, folder)
+        return str((folder / expanded(value)).resolve()) if found else value
 
     return options | {
         key: locate(options[key]) for key in ("data", "tasks", "model", "init") if key in options

@@ -17,6 +17,7 @@ class RunResult:
     )  # at each snapshot, and at the end
     final: dict[str, Estimate] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
     recipe: dict[str, Any] = field(default_factory=dict)
     spectrum: np.ndarray | None = None
     failure: str | None = None

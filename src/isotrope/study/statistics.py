@@ -10,19 +10,23 @@ from scipy import stats
 from isotrope.study.results import RunResult
 
 LEVEL = 0.05
-# Two pairs give a t-test one degree of freedom, which says nothing about the spread.
-FEWEST_PAIRS = 3
+NO_SPREAD = 1e-12
+# Two seeds give a t-test one degree of freedom, which says nothing about the spread.
+FEWEST_SEEDS = 3
 
 
 @dataclass
 class Difference:
+    """Pairs that share a seed share its luck, so each seed counts once, with the mean of its pairs."""
+
     key: str
-    before: np.ndarray  # the baseline's value in each pair
+    before: np.ndarray  # the baseline's value for each seed
     after: np.ndarray
+    pairs: int = 0
     adjusted_p: float = math.nan
 
     @property
-    def pairs(self) -> int:
+    def seeds(self) -> int:
         return len(self.before)
 
     @property
@@ -38,19 +42,22 @@ class Difference:
     @property
     def interval(self) -> tuple[float, float]:
         """95%, from Student's t."""
-        half = float(stats.t.ppf(1 - LEVEL / 2, self.pairs - 1)) * sem(self.after - self.before)
+        error = sem(self.after - self.before)
+        if self.seeds < FEWEST_SEEDS or error < NO_SPREAD:
+            return math.nan, math.nan
+        half = float(stats.t.ppf(1 - LEVEL / 2, self.seeds - 1)) * error
         return self.mean - half, self.mean + half
 
     @property
     def p(self) -> float:
         """Of the two-sided paired t-test."""
         error = sem(self.after - self.before)
-        if self.pairs < FEWEST_PAIRS:
+        if self.seeds < FEWEST_SEEDS:
             return math.nan
         # Identical differences have no spread to judge by; all that they show is a common sign.
-        if error < 1e-12:
-            return 2.0 ** (1 - self.pairs) if self.mean else 1.0
-        return float(2 * stats.t.sf(abs(self.mean) / error, self.pairs - 1))
+        if error < NO_SPREAD:
+            return 2.0 ** (1 - self.seeds) if self.mean else 1.0
+        return float(2 * stats.t.sf(abs(self.mean) / error, self.seeds - 1))
 
     @property
     def detected(self) -> bool:
@@ -80,12 +87,22 @@ class Comparison:
     tested: list[Difference] = field(default_factory=list)
     described: list[Difference] = field(default_factory=list)  # shown, but outside the family of tests
 
+    @property
+    def seeds(self) -> int:
+        return len({baseline.run.options.seed for baseline, _ in self.pairs})
+
     def differences(self, keys: Sequence[str]) -> list[Difference]:
-        values = {
-            key: [(a.value(key), b.value(key)) for a, b in self.pairs if key in a.final and key in b.final]
-            for key in keys
-        }
-        return [Difference(key, *np.array(both, float).T) for key, both in values.items() if both]
+        differences = []
+        for key in keys:
+            by_seed: dict[int, list[list[float]]] = {}
+            for pair in self.pairs:
+                if all(key in side.final for side in pair):
+                    values = [side.final[key]["value"] for side in pair]
+                    by_seed.setdefault(pair[0].run.options.seed, []).append(values)
+            if by_seed:
+                before, after = np.array([np.mean(values, 0) for values in by_seed.values()]).T
+                differences.append(Difference(key, before, after, sum(map(len, by_seed.values()))))
+        return differences
 
 
 def compare(

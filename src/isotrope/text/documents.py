@@ -1,33 +1,34 @@
 """Documents from local files or a streamed Hub data set."""
 
 import itertools
-import re
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+from huggingface_hub import hf_hub_download
 
 from isotrope.errors import InputError, explained
-from isotrope.paths import find_files, is_hub_id
-from isotrope.storage import fingerprint
+from isotrope.fingerprints import fingerprint
+from isotrope.paths import is_hub_id
+from isotrope.storage import read_json
+from isotrope.text.folders import data_files, is_data
+from isotrope.text.pieces import CHARACTERS_PER_TOKEN, Document
 from isotrope.text.shuffling import interleaved
-from isotrope.text.tables import READERS, Row, kind_of, open_text, read_rows, with_column
+from isotrope.text.tables import READERS, Row, has_header, kind_of, open_text, read_rows, with_column
 
-# Text, token ids, or a chat's messages.
-Document = str | np.ndarray | list[dict[str, Any]]
+Item = TypeVar("Item")
 
 SAMPLE = Path(__file__).parents[1] / "sample" / "text.jsonl.gz"
 COLUMNS = ("text", "input_ids", "tokens", "messages")
-_PLAIN_TEXT = (".txt", ".text", ".md", ".rst")
-_ABOUT_THE_DATA = re.compile(r"(readme|licen[sc]e)(\..*)?|(dataset_\w+|state|sae_lens)\.json", re.IGNORECASE)
+# A file of plain text or of flat token ids is one document, or several of up to this many characters.
+LONGEST_DOCUMENT = 2**22
+# Reading a larger corpus whole, only to know it again, could take longer than the job.
+HASHED_BYTES = 2**34
 _OPEN_FILES = 32
 RETRY_SECONDS = 5, 60
-
-
-def _is_data(path: Path) -> bool:
-    return kind_of(path) in (*READERS, *_PLAIN_TEXT, ".npy") and not _ABOUT_THE_DATA.fullmatch(path.name)
 
 
 class Documents:
@@ -35,26 +36,48 @@ class Documents:
         self.name = ", ".join(data)
         self.columns = (column.strip().lower(),) if column else COLUMNS
         self.split = split
-        self.on_hub = len(data) == 1 and is_hub_id(data[0]) and not _is_data(Path(data[0]))
-        self.files: list[Path] = []
-        if not self.on_hub:
-            if split != "train":
-                raise InputError(f"--split applies to Hub data sets, and {self.name} is local")
-            names = (str(SAMPLE) if name == "sample" and not Path(name).exists() else name for name in data)
-            self.files = find_files(names, _is_data, "text or token files")
+        self.on_hub = len(data) == 1 and is_hub_id(data[0]) and not is_data(Path(data[0]))
+        names = [str(SAMPLE) if name == "sample" and not Path(name).exists() else name for name in data]
+        self.files = [] if self.on_hub else self._find(names)
+        self._all_tables = bool(column) and not any(kind_of(file) in READERS for file in self.files)
+
+    def _find(self, names: list[str]) -> list[Path]:
+        return data_files(names, self.split, self.columns)
+
+    @property
+    def short_name(self) -> str:
+        """Without folder names, which can be private."""
+        return self.name if self.on_hub else ", ".join(file.name for file in self.files[:5])
 
     def identity(self) -> Any:
-        return self.name if self.on_hub else {"content": fingerprint(self.files)}
+        return self.name if self.on_hub else {"content": fingerprint(self.files, HASHED_BYTES)}
 
-    def read(self, rng: np.random.Generator, longest: int) -> Iterator[Document]:
-        """One pass, with files in random order. Documents over `longest` characters come in pieces."""
+    def tokenizers(self) -> set[str]:
+        """Those that made the data's token ids, where SAELens has recorded them."""
+        folders = {folder for file in self.files for folder in file.absolute().parents[:2]}
+        records = [path for folder in folders if (path := folder / "sae_lens.json").exists()]
         if self.on_hub:
-            documents = self._cells(with_column(self._stream(rng), self.columns, self.name), self.name)
-            return _in_pieces(documents, longest)
+            # Most data sets have no such file.
+            with suppress(Exception):
+                repository = self.name.partition(":")[0]
+                records = [Path(hf_hub_download(repository, "sae_lens.json", repo_type="dataset"))]
+        return {str(name) for path in records if (name := read_json(path).get("tokenizer_name"))}
+
+    def read(
+        self,
+        rng: np.random.Generator,
+        cut: Callable[[Document], Iterable[Item]],
+        longest: int = LONGEST_DOCUMENT,
+    ) -> Iterator[Item]:
+        """One pass, with files in random order: what `cut` makes of each document."""
+
+        def pieces(documents: Iterable[Document]) -> Iterator[Item]:
+            return itertools.chain.from_iterable(map(cut, documents))
+
+        if self.on_hub:
+            return pieces(self._cells(with_column(self._stream(rng), self.columns, self.name), self.name))
         files = [self.files[i] for i in rng.permutation(len(self.files))]
-        return interleaved(
-            (_in_pieces(self._read(file, longest), longest) for file in files), _OPEN_FILES, rng
-        )
+        return interleaved((pieces(self._read(file, longest)) for file in files), _OPEN_FILES, rng)
 
     def _stream(self, rng: np.random.Generator) -> Iterator[Row]:
         import datasets
@@ -78,9 +101,15 @@ class Documents:
                     time.sleep(wait)
 
     def _read(self, path: Path, longest: int) -> Iterator[Document]:
-        if kind_of(path) in READERS:
+        if kind_of(path) == ".npy":
+            return _token_file(path, longest)
+        if self._is_table(path):
             return self._cells(read_rows(path, self.columns), path)
-        return _token_file(path, longest) if kind_of(path) == ".npy" else _text_file(path, longest)
+        return _text_file(path, longest)
+
+    def _is_table(self, path: Path) -> bool:
+        """A spreadsheet saved as text is one too, and its other columns are not to be trained on."""
+        return kind_of(path) in READERS or self._all_tables or has_header(path, self.columns)
 
     def _cells(self, rows: Iterable[Row], source: object) -> Iterator[Document]:
         for row in rows:
@@ -111,30 +140,12 @@ def _text_file(path: Path, longest: int) -> Iterator[str]:
 def _token_file(path: Path, longest: int) -> Iterator[np.ndarray]:
     def mapped() -> np.ndarray:
         with explained(f"cannot read {path}", OSError, ValueError, EOFError):
-            return np.load(path, mmap_mode="r")
+            return np.lib.format.open_memmap(path, mode="r")
 
     ids = mapped()
     if ids.dtype.kind not in "iu" or ids.ndim not in (1, 2):
         raise InputError(f"{path} holds no token ids; give activations to --activations, not --data")
-    step = longest // 4 if ids.ndim == 1 else 64
+    step = longest // CHARACTERS_PER_TOKEN if ids.ndim == 1 else 64
     for start in range(0, len(ids), step):
         # Mapped anew each time, so that pages already read leave the process.
         yield from np.atleast_2d(np.array(mapped()[start : start + step]))
-
-
-def _in_pieces(documents: Iterable[Document], longest: int) -> Iterator[Document]:
-    """One book must not fill the shuffle buffer."""
-    for document in documents:
-        if isinstance(document, list):
-            yield document
-            continue
-        start, most = 0, longest if isinstance(document, str) else longest // 4
-        while start < len(document):
-            stop = start + most
-            if isinstance(document, str) and stop < len(document):
-                gap = document.rfind(" ", start + most // 2, stop)
-                stop = gap if gap > 0 else stop
-            piece = document[start:stop]
-            if not (isinstance(piece, str) and piece.isspace()):
-                yield piece
-            start = stop

@@ -1,4 +1,4 @@
-"""Rows of JSON Lines, JSON, CSV, Parquet and Arrow files, streamed."""
+"""Rows of JSON Lines, JSON, CSV, Parquet, Arrow and spreadsheet files."""
 
 import csv
 import itertools
@@ -19,8 +19,10 @@ Row = dict[str, Any]
 MAX_ROW = 2**27
 MAX_JSON_BYTES = 2**30
 HEADER_WITHIN = 50
+# Rows above the header that are as wide as it.
+MOST_TITLE_ROWS = 3
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
-_UNREADABLE = OSError, EOFError, ValueError, csv.Error
+_UNREADABLE = OSError, EOFError, ValueError, RecursionError, csv.Error
 _CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 
 
@@ -51,39 +53,89 @@ def _lines(file: IO[str], path: Path) -> Iterator[str]:
         yield line
 
 
-def _json_rows(path: Path, _wanted: Sequence[str]) -> Iterator[Any]:
-    """JSON Lines, or one array. Both go by either suffix."""
+def _json_rows(path: Path, wanted: Sequence[str]) -> Iterator[Any]:
+    """JSON Lines, or one value. Both go by either suffix."""
     with open_text(path) as file:
         lines = ((number, line) for number, line in enumerate(_lines(file, path), 1) if line.strip())
         for number, line in lines:
-            if line.lstrip().startswith("["):
+            if line.lstrip().startswith("[") or line.strip() == "{":
                 if path.stat().st_size > MAX_JSON_BYTES:
-                    raise InputError(f"{path} is a JSON array of over 1 GB, the limit; save it as JSON Lines")
-                yield from json.loads(line + file.read())
+                    raise InputError(
+                        f"{path} is one JSON value of over 1 GB, the limit; save it as JSON Lines"
+                    )
+                yield from _rows_of(json.loads(line + file.read()), wanted)
                 return
             try:
-                yield json.loads(line)
+                yield from _rows_of(json.loads(line), wanted)
             except json.JSONDecodeError as error:
                 raise InputError(f"{path}, line {number}, is not valid JSON: {error.msg}") from None
 
 
-def _csv_rows(path: Path, wanted: Sequence[str]) -> Iterator[Row]:
-    """The header is the first line that names a wanted column. That settles the separator too."""
+def _rows_of(value: Any, wanted: Sequence[str]) -> Iterable[Any]:
+    """An array holds rows. An object is one, unless it holds whole columns, as pandas saves them."""
+    if isinstance(value, list):
+        return value
+    columns = isinstance(value, dict) and value and all(isinstance(each, dict) for each in value.values())
+    if not columns or not any(_plain(name) in wanted for name in value):
+        return [value]
+    return ({name: cells.get(row) for name, cells in value.items()} for row in next(iter(value.values())))
+
+
+def _names_one(cells: Iterable[str], wanted: Sequence[str]) -> bool:
+    return not set(wanted).isdisjoint(map(_plain, cells))
+
+
+def _csv_header(lines: Iterator[str], path: Path, wanted: Sequence[str]) -> tuple[list[str], str | None]:
+    """The lines up to the first that names a wanted column, and that line's separator."""
     csv.field_size_limit(MAX_ROW)
-    separators = "\t,;|" if kind_of(path) == ".tsv" else ",;\t|"
+    separators = ",;\t|" if kind_of(path) == ".csv" else "\t,;|"
+    top = []
+    for line in itertools.islice(lines, HEADER_WITHIN):
+        top.append(line)
+        for separator in separators:
+            if _names_one(next(csv.reader([line], delimiter=separator), []), wanted):
+                return top, separator
+    return top, None
+
+
+def has_header(path: Path, wanted: Sequence[str]) -> bool:
+    """Whether a text file opens as a spreadsheet that was saved with tabs."""
+    with open_text(path) as file:
+        top = [line.split("\t") for line in file.read(2**14).splitlines()[:HEADER_WITHIN] if line.strip()]
+    tabbed = next((cells for cells in top[:4] if sum(map(bool, cells)) > 1), [])
+    return _names_one((cell.strip('"') for cell in tabbed), wanted)
+
+
+def _check_title(top: list[list[str]], path: Path, wanted: Sequence[str]) -> None:
+    """The last row is taken for the header. If those above look like data, it may be data too."""
+    *above, columns = (sum(bool(cell.strip()) for cell in cells) for cells in top)
+    like_data = [cells >= max(columns - 1, min(columns, 2)) for cells in above]
+    is_sure = {"text", "label"} <= set(map(_plain, top[-1]))
+    if not is_sure and (sum(like_data) > MOST_TITLE_ROWS or (columns > 1 and any(like_data[-1:]))):
+        name = next(cell for cell in top[-1] if _plain(cell) in wanted).strip()
+        raise InputError(
+            f"{path} seems to have no header: row {len(top)} has a cell '{name}', but the rows above it "
+            "look like data; make the header the first row"
+        )
+
+
+def _named(header: list[str], rows: Iterable[list[str]]) -> Iterator[Row]:
+    for cells in rows:
+        if any(cell.strip() for cell in cells) and cells != header:
+            yield dict(itertools.zip_longest(header, cells[: len(header)]))
+
+
+def _csv_rows(path: Path, wanted: Sequence[str]) -> Iterator[Row]:
     with open_text(path, newline="") as file:
         lines = _lines(file, path)
-        top: list[str] = []
-        for line in itertools.islice(lines, HEADER_WITHIN):
-            top.append(line.strip())
-            splits = ((each, next(csv.reader([line], delimiter=each), [])) for each in separators)
-            if found := next((split for split in splits if set(map(_plain, split[1])) & set(wanted)), None):
-                break
-        else:
-            if any(top):
-                raise _no_column(path, wanted, [next(filter(None, top))[:200]])
+        top, separator = _csv_header(lines, path, wanted)
+        if separator is None:
+            if first := next(filter(str.strip, top), None):
+                raise _no_column(path, wanted, [first.strip()[:200]])
             return
-        separator, header = found
+        rows = [next(csv.reader([line], delimiter=separator), []) for line in top]
+        _check_title(rows, path, wanted)
+        header = rows[-1]
         # People write "a, b" by hand, and then the header shows it.
         spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
         if separator == "\t" and len(header) > 1:
@@ -93,10 +145,39 @@ def _csv_rows(path: Path, wanted: Sequence[str]) -> Iterator[Row]:
             for cells in reader:
                 if any(cell.strip() for cell in cells[len(header) :]):
                     raise csv.Error(f"more cells than the header has; quote text that holds '{separator}'")
-                if any(cell.strip() for cell in cells) and cells != header:
-                    yield dict(itertools.zip_longest(header, cells[: len(header)]))
+                yield from _named(header, [cells])
         except csv.Error as error:
             raise InputError(f"{path}, line {len(top) + reader.line_num}: {error}") from None
+
+
+def _spreadsheet_rows(path: Path, wanted: Sequence[str]) -> Iterator[Row]:
+    """Of the one sheet that has a wanted column."""
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    def text(cell: Any) -> str:
+        return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
+
+    with explained(f"cannot read {path}", OSError, CalamineError):
+        book = CalamineWorkbook.from_path(path)
+        sheets = {name: book.get_sheet_by_name(name).to_python() for name in book.sheet_names}
+    headers = {
+        name: next(
+            (i for i, row in enumerate(rows[:HEADER_WITHIN]) if _names_one(map(text, row), wanted)), None
+        )
+        for name, rows in sheets.items()
+    }
+    if not (found := {name: row for name, row in headers.items() if row is not None}):
+        raise _no_column(
+            path, wanted, (text(cell) for rows in sheets.values() for row in rows[:1] for cell in row)
+        )
+    if len(found) > 1:
+        raise InputError(
+            f"{path} has a '{wanted[0]}' column on several sheets ({', '.join(found)}); keep one"
+        )
+    ((name, header),) = found.items()
+    rows = [list(map(text, row)) for row in sheets[name]]
+    _check_title(rows[: header + 1], path, wanted)
+    return _named(rows[header], rows[header + 1 :])
 
 
 def _with_stray_quotes_escaped(lines: Iterator[str], columns: int) -> Iterator[str]:
@@ -127,18 +208,31 @@ def _arrow_rows(path: Path, _wanted: Sequence[str]) -> Iterator[Row]:
     from pyarrow import ipc
 
     with explained(f"cannot read {path}", *_UNREADABLE), path.open("rb") as file:
-        for batch in ipc.open_stream(file):
+        # Arrow has two formats under one suffix.
+        if not file.read(8).startswith(b"ARROW1"):
+            file.seek(0)
+            batches = ipc.open_stream(file)
+        else:
+            table = ipc.open_file(file)
+            batches = map(table.get_batch, range(table.num_record_batches))
+        for batch in batches:
             yield from batch.to_pylist()
 
 
 READERS: dict[str, Callable[[Path, Sequence[str]], Iterator[Any]]] = {
     ".jsonl": _json_rows,
+    ".jsonlines": _json_rows,
     ".ndjson": _json_rows,
     ".json": _json_rows,
     ".csv": _csv_rows,
     ".tsv": _csv_rows,
     ".parquet": _parquet_rows,
     ".arrow": _arrow_rows,
+    ".feather": _arrow_rows,
+    ".ipc": _arrow_rows,
+    ".xlsx": _spreadsheet_rows,
+    ".xls": _spreadsheet_rows,
+    ".ods": _spreadsheet_rows,
 }
 
 
@@ -163,6 +257,5 @@ def with_column(rows: Iterable[Any], wanted: Sequence[str], source: object) -> I
 
 
 def read_rows(path: Path, wanted: Sequence[str]) -> Iterator[Row]:
-    if kind_of(path) not in READERS:
-        raise InputError(f"{path} is not a table; its name should end in one of {', '.join(READERS)}")
-    return with_column(READERS[kind_of(path)](path, wanted), wanted, path)
+    """A file of any other kind is read as text with separators."""
+    return with_column(READERS.get(kind_of(path), _csv_rows)(path, wanted), wanted, path)

@@ -9,7 +9,8 @@ from pathlib import Path
 from isotrope.activations.batches import Cursor
 from isotrope.errors import InputError, explained
 from isotrope.kernels import PortableKernels
-from isotrope.storage import check_version, open_tensors, read_json, stamped, write_json, write_tensors
+from isotrope.storage import check_version, entries_of, read_json, stamped, write_json
+from isotrope.tensor_files import read_tensors, tensor_names, write_tensors
 from isotrope.training.recipe import Recipe
 from isotrope.training.space import Space
 from isotrope.training.trainer import Trainer
@@ -48,22 +49,21 @@ def save_checkpoint(folder: Path, trainer: Trainer, cursor: Cursor) -> None:
 
 def load_checkpoint(folder: Path, recipe: Recipe, kernels: PortableKernels) -> tuple[Trainer, Cursor]:
     try:
-        return _load(folder, recipe, kernels)
+        with entries_of(folder / INDEX):
+            return _load(folder, recipe, kernels)
     except InputError as error:
         raise InputError(f"{error}; restore {folder}, or delete it to start over") from None
 
 
 def _load(folder: Path, recipe: Recipe, kernels: PortableKernels) -> tuple[Trainer, Cursor]:
     index = check_version(read_json(folder / INDEX), folder / INDEX)
-    with open_tensors(folder / index["parts"][0][0]) as file:
-        saved = {name: file.get_tensor(name) for name in file.keys() if "whitener." in name}  # noqa: SIM118
-        inputs = Whitener.from_tensors(saved, "input_whitener.") if recipe.transcode else None
-        space = Space(
-            Whitener.from_tensors(saved, "whitener."), inputs, index["loss_unit"], index["rounds_well"]
-        )
-        trainer = Trainer(recipe, space, kernels)
-        for name, tensor in trainer.shared_state().items():
-            tensor.copy_(file.get_tensor(name))
+    first = folder / index["parts"][0][0]
+    saved = read_tensors(first, [name for name in tensor_names(first) if "whitener." in name])
+    inputs = Whitener.from_tensors(saved, "input_whitener.") if recipe.transcode else None
+    space = Space(Whitener.from_tensors(saved, "whitener."), inputs, index["loss_unit"], index["rounds_well"])
+    trainer = Trainer(recipe, space, kernels)
+    for name, tensor in trainer.shared_state().items():
+        tensor.copy_(read_tensors(first, [name])[name])
     trainer.world.each(lambda: _load_latents(trainer, folder, index["parts"]))
     trainer.steps_done = index["step"]
     return trainer, Cursor.from_dict(index["cursor"])
@@ -75,7 +75,5 @@ def _load_latents(trainer: Trainer, folder: Path, parts: list[tuple[str, int, in
         first, last = max(start, own.start), min(stop, own.stop)
         for name, tensor in trainer.latent_state().items() if first < last else ():
             # Opened per tensor, so that the file is never in memory whole.
-            with open_tensors(folder / part) as file:
-                tensor[first - own.start : last - own.start] = file.get_slice(name)[
-                    first - start : last - start
-                ]
+            saved = read_tensors(folder / part, [name])[name]
+            tensor[first - own.start : last - own.start] = saved[first - start : last - start]

@@ -13,6 +13,7 @@ from isotrope.activations.divergence import loss_sums
 from isotrope.activations.exclusion import Exclusion
 from isotrope.activations.tap import Tap
 from isotrope.text.contexts import Contexts
+from isotrope.text.version_1 import ContextsV1
 from isotrope.training.trainer import Downstream, Trainer
 
 
@@ -60,7 +61,12 @@ class Closing:
             with torch.enable_grad():
                 leaf = spliced[part].requires_grad_()
                 logs = self.tap.logits(tokens[part], leaf).log_softmax(-1)
-                _, ce, _, kl = loss_sums(clean, clean.exp(), logs, tokens[part], kept[part]).sum(0)
+                sums = loss_sums(
+                    clean, clean.exp(), logs, tokens[part], kept[part], self.exclusion.special_ids
+                )
+                # A run of format version 1 goes on with the loss that it began with.
+                ce = (sums.ce_all_targets if isinstance(self.contexts, ContextsV1) else sums.ce)[:, 1].sum()
+                kl = sums.kl[:, 1].sum()
                 (gradient[part],) = torch.autograd.grad(kl if loss == "kl" else ce, leaf)
             divergence += kl.detach()
         balance = trainer.loss(error) / trainer.world.sum(divergence).clamp_min(1e-8)

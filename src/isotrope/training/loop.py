@@ -27,9 +27,9 @@ from isotrope.world import world
 
 
 def train_together(
-    runs: Sequence[Run], batches: Batches, kernels: PortableKernels, closing: Closing | None
+    runs: Sequence[Run], batches: Batches, kernels: dict[str, PortableKernels], closing: Closing | None
 ) -> list[Diverged]:
-    """Train and save each run. One that diverges stops alone."""
+    """Train and save each run. One that diverges stops alone. `kernels` are by the option's value."""
     config, batch = runs[0].config, batches.batch_size
     with ExitStack() as stack:
         fresh = _fresh_trainers([run for run in runs if not run.has_checkpoint()], batches, kernels)
@@ -42,7 +42,7 @@ def train_together(
             if run in fresh:
                 run.begin(fresh.pop(run), Cursor())
             else:
-                run.begin(*load_checkpoint(run.checkpoint_folder, run.recipe, kernels))
+                run.begin(*load_checkpoint(run.checkpoint_folder, run.recipe, kernels[run.config.kernels]))
             stack.enter_context(run.tracked())
         first = min(live, key=lambda run: run.trainer.steps_done)
         start, failures, interrupts = first.trainer.steps_done, list[Diverged](), Interrupts(world())
@@ -96,6 +96,7 @@ def _close(closing: Closing, interrupts: Interrupts, run: Run) -> None:
     total, done = (
         (steps - recipe.steps) * recipe.batch_size for steps in (recipe.all_steps, trainer.steps_done)
     )
+    run.closing_text = closing.contexts
     with Progress("close", total, run.config.quiet, done) as progress:
         for z, downstream in closing.steps(trainer, run.config.closing_loss):
             with interrupts.held():
@@ -110,14 +111,14 @@ def _refilling(progress: Progress, interrupts: Interrupts, filled: int, wanted: 
 
 
 def _stepper(x: Tensor, step: int, cursor: Cursor) -> Callable[[Run], None]:
-    whitened: dict[Space, Tensor] = {}
+    whitened: dict[tuple[Space, torch.dtype], Tensor] = {}
 
     def advance(run: Run) -> None:
         # A run that resumed from a later checkpoint waits for the others.
         if (trainer := run.trainer).steps_done == step:
-            if trainer.space not in whitened:
-                whitened[trainer.space] = trainer.whiten(x)
-            run.step(whitened[trainer.space], cursor)
+            if (key := (trainer.space, trainer.kernels.dtype)) not in whitened:
+                whitened[key] = trainer.whiten(x)
+            run.step(whitened[key], cursor)
 
     return advance
 
@@ -127,7 +128,9 @@ def _details(figures: dict[str, float]) -> str:
     return pattern.format(**figures) if figures else ""
 
 
-def _fresh_trainers(runs: Sequence[Run], batches: Batches, kernels: PortableKernels) -> dict[Run, Trainer]:
+def _fresh_trainers(
+    runs: Sequence[Run], batches: Batches, kernels: dict[str, PortableKernels]
+) -> dict[Run, Trainer]:
     """Fit the whiteners on the stream's first tokens, and initialise. Nothing is written yet."""
 
     @cache
@@ -150,7 +153,7 @@ def _fresh_trainers(runs: Sequence[Run], batches: Batches, kernels: PortableKern
             fit = partial(Space.fit, recipe, moments(recipe.whitener_tokens), next(batches.first_window()))
             # Eigenvectors may differ in sign from one machine to the next.
             spaces[key] = world().by_leader(fit)
-        trainers[run] = Trainer(recipe, spaces[key], kernels)
+        trainers[run] = Trainer(recipe, spaces[key], kernels[run.config.kernels])
         if run.config.init:
             start_from(trainers[run], load(run.config.init))
         else:

@@ -8,17 +8,24 @@ import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from isotrope.activations.batches import Cursor
-from isotrope.activations.source import Source
-from isotrope.config import TrainConfig
+from isotrope.activations.source import Source, training_documents
+from isotrope.config import MODEL_ONLY, WHITENING_OPTIONS, TrainConfig
 from isotrope.errors import InputError, explained
-from isotrope.formats import saelens
-from isotrope.storage import JobFolder, write_text
+from isotrope.formats import load, saelens, write_sae
+from isotrope.jobs import JobFolder
+from isotrope.paths import whereabouts
+from isotrope.sae import SAE
+from isotrope.storage import write_text
+from isotrope.text.contexts import Contexts
+from isotrope.text.held_out import TrainedOn
 from isotrope.training.checkpoint import INDEX, save_checkpoint
 from isotrope.training.recipe import Recipe
 from isotrope.training.trackers import TRACKERS
@@ -48,7 +55,8 @@ class Run:
         self.world = world()
         self.figures: dict[str, float] = {}
         self._best_error, self._blown_up = math.inf, 0
-        self._metadata = saelens.describe(source.provenance, source.exclusion)
+        self.source = source
+        self.closing_text: Contexts | None = None
         self._log_every = max(min(recipe.steps // 100, STEPS_AHEAD), 1)
         self._snapshots = {tokens: max(tokens // recipe.batch_size, 1) for tokens in config.snapshots}
         if min(recipe.width, recipe.batch_size) < self.world.size:
@@ -61,8 +69,13 @@ class Run:
 
     def begin(self, trainer: Trainer, cursor: Cursor) -> None:
         self.trainer, self.cursor = trainer, cursor
+        idle = {
+            name for name in MODEL_ONLY if name not in self.folder.settings and not self.config.changed(name)
+        }
         self.folder.update(
-            config=self.config.as_json(),
+            config=self.config.as_json(exclude=idle),
+            source=asdict(self.source.provenance),
+            model_folder=whereabouts(self.source.provenance.model, self.config.out),
             recipe=asdict(self.recipe),
             id=self.folder.record.get("id") or uuid.uuid4().hex,
         )
@@ -144,18 +157,35 @@ class Run:
         if self._blown_up or not self.trainer.is_finite():
             raise self._diverged()
         sae = self.trainer.folded().joined(lambda rows: self.world.joined(rows, self.recipe.width))
-        sae.metadata = self._metadata | {
-            "training_architecture": self.recipe.arch,
-            "whitening": self.config.whitening,
-            "training_tokens": self._tokens_seen,
-        }
+        self._describe(sae)
 
         def write() -> None:
             with explained(f"cannot create {folder}", OSError):
                 folder.mkdir(parents=True, exist_ok=True)
-            saelens.write(sae, folder)
+            write_sae(sae, folder)
 
         self.world.by_leader(write)
+
+    @cached_property
+    def _earlier(self) -> tuple[int, np.ndarray | None]:
+        """The tokens and the documents that the SAE of --init was trained on."""
+        if not self.config.init:
+            return 0, None
+        sae = load(self.config.init)
+        return sae.metadata.get("training_tokens") or 0, sae.training_documents
+
+    def _describe(self, sae: SAE) -> None:
+        earlier_tokens, earlier_documents = self._earlier
+        sae.metadata = saelens.describe(self.source.provenance, self.source.exclusion) | {
+            "training_architecture": self.recipe.arch,
+            "whitening": self.config.whitening,
+            "training_tokens": earlier_tokens + self._tokens_seen,
+        }
+        sae.metadata["isotrope"] |= self.config.model_dump(include=set(WHITENING_OPTIONS))
+        closing = self.closing_text.training_documents() if self.closing_text else None
+        documents = [training_documents(self.source), closing, earlier_documents]
+        if any(each is not None for each in documents):
+            sae.training_documents = TrainedOn(documents).keys
 
     @property
     def _tokens_seen(self) -> int:

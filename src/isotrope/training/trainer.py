@@ -26,9 +26,10 @@ STEPS_AHEAD = 32
 
 
 def memory_needed(recipe: Recipe, processes: int = 1) -> int:
-    """Bytes: weights, gradients and two moments of both matrices, small buffers, and the auxiliary loss."""
+    """Bytes: both matrices with their gradients and moments, buffers, the auxiliary loss, and a batch."""
     d, width = (recipe.d_in + recipe.d_out) // 2, -(-recipe.width // processes)
-    return d * width * (2 * 4 * 4 + 10) + d * min(width, MOST_REVIVED) * 20
+    batch = recipe.batch_size * 32 * (d + int(recipe.l0 or 64))
+    return d * width * (2 * 4 * 4 + 10) + d * min(width, MOST_REVIVED) * 20 + batch
 
 
 class Trainer:

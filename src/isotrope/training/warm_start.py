@@ -5,11 +5,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isotrope.config import TrainConfig
+from isotrope.config import WHITENING_OPTIONS, TrainConfig
 from isotrope.errors import InputError
+from isotrope.formats import load
+from isotrope.formats.common import recorded_layer, recorded_model
+from isotrope.migrations import read_record
+from isotrope.paths import expanded, is_hub_id
 from isotrope.sae import SAE, JumpRelu, TopK, Transcoder
 from isotrope.sae.folding import unfold
 from isotrope.training.trainer import Trainer
+
+
+def with_options_of_init(config: TrainConfig, from_python: bool) -> TrainConfig:
+    """Options that were left out take the values that the SAE of --init, and its run, recorded."""
+    sae, path = load(config.init or ""), expanded(config.init or "") / "run.json"
+    ours, run = sae.metadata.get("isotrope", {}), read_record(path).get("config", {}) if path.exists() else {}
+    recorded: dict[str, Any] = {}
+    if ours and not config.names_whitening:
+        known = run | {"whitening": sae.metadata.get("whitening")} | ours
+        recorded |= {name: known.get(name) for name in WHITENING_OPTIONS}
+    if not (from_python or config.activations or config.synthetic):
+        recorded |= {"layer": recorded_layer(sae), "transcode": isinstance(sae, Transcoder)}
+        if config.model is None:
+            recorded |= {"model": recorded_model(sae, config.init), "revision": ours.get("revision")}
+        if config.recipe != "paper":
+            recorded["context"] = ours.get("context")
+        if "data" not in config.model_fields_set and run.get("model"):
+            recorded |= {name: run[name] for name in ("data", "split", "text_column")}
+        elif is_hub_id(ours.get("data") or ""):
+            recorded["data"] = ours["data"]
+        if ours.get("data_version", 1) > 1:
+            recorded["max_norm_ratio"] = run.get("max_norm_ratio")
+    given = config.model_dump(exclude_unset=True, exclude_none=True)
+    return TrainConfig.of({name: value for name, value in recorded.items() if value is not None}, given)
 
 
 def inherited(config: TrainConfig, sae: SAE, sample: Tensor, inputs: int) -> TrainConfig:

@@ -9,9 +9,10 @@ from torch import Tensor
 from isotrope.errors import InputError
 from isotrope.whitening.moments import Moments
 
-# Both are shares of the mean eigenvalue, so that the activations' units do not matter.
+# A share of the mean eigenvalue, so that the activations' units do not matter. It bounds every gain.
 EPSILON = 1e-4
-NOISE_FLOOR = 1e-5
+# A direction with under this share of its own columns' variance shows only that they depend on each other.
+NOISE_FLOOR = 1e-6
 # Variance that rounding to float32 alone produces, as a share of the mean squared entry, with a margin.
 ROUNDING_FLOOR = 1e-13
 _TENSORS = "mean", "basis", "gains", "variances"
@@ -35,13 +36,16 @@ class Whitener:
         """
         eigenvalues, eigenvectors = torch.linalg.eigh(moments.covariance.cpu())
         variances, basis = eigenvalues.flip(0).clamp_min(0), eigenvectors.T.flip(0).contiguous()
-        floor = max(NOISE_FLOOR * moments.variance, ROUNDING_FLOOR * moments.mean_square) / len(variances)
-        if not variances[0] > floor:
+        # Each direction is held against the columns that it lies in, since one may dwarf the others.
+        columns = moments.covariance.diagonal().cpu()
+        noise = NOISE_FLOOR * columns + ROUNDING_FLOOR * (columns + moments.mean.cpu().square())
+        floors = basis.square() @ noise + torch.finfo(torch.float64).eps * variances.sum()
+        if not (variances > floors).any():
             raise InputError("the activations are constant, so there is nothing to learn")
         weakest = variances[-1 - int(denoise * len(variances))]
         gains = (variances.clamp_min(weakest) + EPSILON * variances.mean()) ** (-strength / 2)
         if strength:
-            gains *= variances > floor
+            gains *= variances > floors
         return cls(moments.mean.cpu(), basis, gains, variances)
 
     @classmethod

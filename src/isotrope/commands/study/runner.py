@@ -7,21 +7,24 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from isotrope.activations.from_model import open_model_and_text
 from isotrope.commands.collect import collect
-from isotrope.commands.evaluate import Evaluator, load_tasks, task_files
+from isotrope.commands.evaluate import Evaluator, load_tasks
 from isotrope.commands.train import train_configs
-from isotrope.config import EvalConfig, Runtime
+from isotrope.config import EvalConfig, Runtime, TrainConfig
 from isotrope.errors import InputError
+from isotrope.evaluation.task_files import files_of, find_tasks
 from isotrope.evaluation.tasks import Task
+from isotrope.fingerprints import fingerprint
 from isotrope.formats.saelens import WHITENER
 from isotrope.progress import note
-from isotrope.storage import check_version, digest, fingerprint, read_json, read_tensors, stamped, write_json
+from isotrope.storage import check_version, digest, read_json, stamped, write_json
 from isotrope.study.plan import Plan, PlannedRun
 from isotrope.study.results import RunResult
+from isotrope.tensor_files import read_tensors
+from isotrope.text.contexts import Packed
 from isotrope.text.documents import Documents
+from isotrope.text.held_out import DOCUMENT_KEYS, TrainedOn, read_document_keys
 from isotrope.training.run import RECORD, Diverged
 from isotrope.world import alone, world
 
@@ -34,12 +37,11 @@ class Runner:
         self.world = world()
         self._trials: dict[str, dict[float, float | None]] = {}
         own_text = "data" in plan.scoring.model_fields_set
-        settings = plan.scoring.as_json(
-            exclude={"cache", "data", "tasks", *Runtime.model_fields}, chosen=True
-        )
-        files = task_files(plan.scoring.tasks)
+        settings = plan.scoring.chosen({"cache", "data", "tasks", *Runtime.model_fields})
+        tasks = fingerprint(file for task in find_tasks(plan.scoring.tasks) for file, _ in files_of(task))
         text = Documents(plan.scoring.data, split=plan.scoring.split).identity() if own_text else None
-        self._key = digest([settings, "saebench" in plan.scoring.tasks, fingerprint(files), text])[:8]
+        # Scores of an earlier format version were computed otherwise, and cannot stand beside today's.
+        self._key = digest(stamped({"of": [settings, "saebench" in plan.scoring.tasks, tasks, text]}))[:8]
 
     def run(self) -> None:
         layers: dict[str, list[PlannedRun]] = {}
@@ -50,20 +52,27 @@ class Runner:
             not self._scores_path(run, None).exists() for run in self.plan.runs if not run.options.synthetic
         )
         tasks = load_tasks(self.scoring) if unscored else []
-        for runs in layers.values():
-            runs = list({run.name: run for run in runs}.values())
-            if (store := runs[0].store) and not self._attempt(runs, lambda: collect(store)):
-                continue
-            self._tune([run for run in runs if run.trial])
-            runs = list(filter(self._is_chosen, runs))
-            self._isolating([run for run in runs if run.name not in self.failures], _train)
-            pending = [run for run in runs if run.name not in self.failures and self._unscored(run)]
+        trained = [self._trained(list({run.name: run for run in runs}.values())) for runs in layers.values()]
+        # All are trained first, so that the text that they are scored on is new to every one.
+        folders = (run.options.out for runs in trained for run in runs)
+        documents = TrainedOn(read_document_keys(each) for each in folders if (each / DOCUMENT_KEYS).exists())
+        for runs in trained:
+            pending = list(filter(self._unscored, runs))
             # Each process scores a share of the SAEs on its own.
             if own := self.world.gather(pending)[0][self.world.rank :: self.world.size]:
                 with alone():
-                    self._attempt(own, partial(self._score, own, tasks))
+                    self._attempt(own, partial(self._score, own, tasks, documents))
             for failures in self.world.gather(self.failures):
                 self.failures |= failures
+
+    def _trained(self, runs: list[PlannedRun]) -> list[PlannedRun]:
+        """Trains the runs of one source, and returns those to be scored."""
+        if (store := runs[0].store) and not self._attempt(runs, lambda: collect(store)):
+            return []
+        self._tune([run for run in runs if run.trial])
+        runs = list(filter(self._is_chosen, runs))
+        self._isolating([run for run in runs if run.name not in self.failures], _train)
+        return [run for run in runs if run.name not in self.failures]
 
     def _tune(self, trials: Sequence[PlannedRun]) -> None:
         self._isolating(trials, _train)
@@ -119,8 +128,11 @@ class Runner:
             if not (path := self._scores_path(run, tokens)).exists()
         }
 
-    def _score(self, runs: Sequence[PlannedRun], tasks: list[Task]) -> None:
-        evaluator = Evaluator(self.scoring, self._held_out(runs[0]), tasks)
+    def _score(self, runs: Sequence[PlannedRun], tasks: list[Task], trained_on: TrainedOn) -> None:
+        # The study's file knows where a local model is now.
+        model = runs[0].options.model
+        scoring = EvalConfig.of(self.scoring, {"model": model} if model and Path(model).is_dir() else {})
+        evaluator = Evaluator(scoring, self._held_out(runs[0]), tasks, [trained_on.keys])
 
         def score(some: Sequence[PlannedRun]) -> None:
             saes = {path: sae for run in some for path, sae in self._unscored(run).items()}
@@ -131,12 +143,14 @@ class Runner:
 
         self._isolating(runs, score)
 
-    def _held_out(self, run: PlannedRun) -> np.ndarray | None:
+    def _held_out(self, run: PlannedRun) -> Packed | None:
         """Unless the study names other text, core figures come from what training set aside."""
         if "data" in self.plan.scoring.model_fields_set or run.options.synthetic:
             return None
         _, text = open_model_and_text(run.text)
-        return text.held_out(self.scoring.context)[: -(-self.scoring.tokens // self.scoring.context)]
+        return text.held_out(self.scoring.context).rows(
+            slice(-(-self.scoring.tokens // self.scoring.context))
+        )
 
     def results(self) -> list[RunResult]:
         return [self._result(run) for run in self.plan.runs if self._is_chosen(run)]
@@ -150,10 +164,10 @@ class Runner:
         for snapshot in *sorted(run.options.snapshots), None:
             scores = check_version(read_json(path := self._scores_path(run, snapshot)), path)
             result.final = result.by_tokens[snapshot or record["tokens"]["trained_on"]] = scores["metrics"]
-            result.skipped = scores["skipped"]
+            result.skipped, result.notes = scores["skipped"], record.get("caveats", []) + scores["notes"]
         # Without the core metrics, training's own held-out L0 stands in.
         l0 = record["scores"]["l0"]
-        result.final.setdefault("l0", {"value": l0, "low": l0, "high": l0})
+        result.final.setdefault("l0", {"value": l0, "low": None, "high": None})
         result.recipe = record["recipe"]
         if record["recipe"]["whiten"]:
             result.spectrum = read_tensors(run.options.out / WHITENER)["variances"].numpy()
@@ -167,4 +181,6 @@ def _survivable() -> type[Exception]:
 
 def _train(runs: Sequence[PlannedRun]) -> None:
     # Most trials are thrown away, so they are spared the model.
-    train_configs([run.config for run in runs], with_model=not any(run.tuned for run in runs))
+    train_configs(
+        [TrainConfig.continued(run.config, {}) for run in runs], with_model=not any(run.tuned for run in runs)
+    )

@@ -1,0 +1,36 @@
+"""Where the local model of an SAE is. The SAE's own files do not say, since they are shared."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from isotrope.errors import InputError
+from isotrope.migrations import read_record
+from isotrope.paths import cache_folder, found_again
+from isotrope.sae import SAE
+from isotrope.storage import write_text
+
+
+def _entry(sae: SAE) -> Path | None:
+    """In the user's own cache, under the model's content."""
+    content = sae.metadata.get("isotrope", {}).get("model_content")
+    return cache_folder() / f"model-{content}" if content and re.fullmatch(r"[0-9a-f-]+", content) else None
+
+
+def remember_model(sae: SAE) -> None:
+    model = Path(sae.metadata.get("model_name") or "")
+    if (entry := _entry(sae)) and model.is_absolute() and model.is_dir():
+        # Without it, the user has only to give --model.
+        with suppress(InputError):
+            write_text(entry, str(model))
+
+
+def find_model(sae: SAE, folder: Path) -> None:
+    """Put its folder in the metadata, if the run's record or the cache knows one."""
+    if not (entry := _entry(sae)):
+        return
+    run = folder.parents[1] if folder.parent.name == "snapshots" else folder
+    known = read_record(run / "run.json").get("model_folder", []) if (run / "run.json").exists() else []
+    remembered = [entry.read_text(encoding="utf-8")] if entry.exists() else []
+    if model := found_again([*known, *remembered], run):
+        sae.metadata["model_name"] = sae.metadata["isotrope"]["model"] = model

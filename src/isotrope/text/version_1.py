@@ -1,0 +1,56 @@
+"""Text as format version 1 read it, so that a job begun then goes on with the same data."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from isotrope.errors import InputError
+from isotrope.paths import ABOUT_THE_DATA, matching
+from isotrope.text.contexts import Contexts
+from isotrope.text.documents import Documents
+from isotrope.text.folders import PLAIN_TEXT
+from isotrope.text.pieces import Document, Piece, first, in_pieces, total_size, whole
+from isotrope.text.tables import kind_of
+
+_KINDS = ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".npy", *PLAIN_TEXT
+
+
+class DocumentsV1(Documents):
+    """A folder is all the files in it, whatever its metadata says, and a text file is never a table."""
+
+    def _find(self, names: list[str]) -> list[Path]:
+        files: list[Path] = []
+        for name in names:
+            if not (matches := matching(name)):
+                raise InputError(f"no such file or folder: {name}")
+            for match in matches:
+                inside = (file for file in sorted(match.rglob("*")) if _is_data(file, match))
+                files += inside if match.is_dir() else [match]
+        return list(dict.fromkeys(files))
+
+    def _is_table(self, path: Path) -> bool:
+        return kind_of(path) not in PLAIN_TEXT and kind_of(path) in _KINDS
+
+
+def _is_data(file: Path, folder: Path) -> bool:
+    hidden = any(part.startswith(".") for part in file.relative_to(folder).parts)
+    described = ABOUT_THE_DATA.fullmatch(file.name) and kind_of(file) != ".arrow"
+    return file.is_file() and kind_of(file) in _KINDS and not hidden and not described
+
+
+class ContextsV1(Contexts):
+    """Each piece counts as a document, and the first ones in the job's own order are held out."""
+
+    def _set_aside(self, wanted: int) -> list[Piece]:
+        sample = list(first(self._shuffled(self._parts, self.seed, epoch=0), 10 * wanted))
+        return list(first(sample, total_size(sample) // 10))
+
+    def training_documents(self) -> None:
+        return None
+
+    def _pieces(self, parts: Callable[[Piece], list[Piece]], rng: np.random.Generator) -> Iterator[Piece]:
+        def cut(document: Document) -> Iterator[Piece]:
+            return (whole(piece.content) for piece in in_pieces(Piece(document, 0, 0), self._longest))
+
+        return self.documents.read(rng, cut, self._longest)
