@@ -48,7 +48,7 @@ def bench_of(sae, **options):
 
 
 def document_sums(sae):
-    """For each document: tokens, squared error, squared spread, targets, and clean, ablated and spliced loss."""
+    """For each document: tokens, squared error and spread, targets, and clean, ablated and spliced loss."""
     bench, sums = bench_of(sae, data=args.data, tokens=128_000), {}
     mean = torch.cat([x for x, _ in bench.core_rows()]).mean(0)
     for batch in bench.core_batches():
@@ -123,7 +123,7 @@ def probe_rows(sae):
 
 
 def study(seeds, keys):
-    """Six settings and three conditions with no effect. All settings share a seed's luck under a condition."""
+    """Six settings and three conditions with no effect. Settings share a seed's luck under a condition."""
     luck, results = rng.normal(size=(seeds, 3, len(keys))), []
     for seed, setting, condition in itertools.product(range(seeds), range(6), range(3)):
         values = setting + luck[seed, condition] + 0.3 * rng.normal(size=len(keys))

@@ -12,8 +12,7 @@ from isotrope.devices import pick_device
 from isotrope.errors import InputError, explained
 from isotrope.formats import dictionary_learning, gemma_scope, saelens, sparsify
 from isotrope.formats.local_models import find_model, remember_model
-from isotrope.migrations import read_record
-from isotrope.paths import expanded, found_again
+from isotrope.paths import expanded
 from isotrope.sae import SAE
 from isotrope.text.held_out import DOCUMENT_KEYS, read_document_keys, write_document_keys
 
