@@ -31,6 +31,7 @@ def jobs(root, scale):
     )
     yield "eval", [sae], scoring | {"data": "sample", "tokens": tokens // 2}
     yield "export", [sae], {"format": "sparsify", "out": root / "exported"}
+    yield "report", [sae], {"out": root / "report"}
     yield "browse", [sae], {"data": "sample", "tokens": tokens // 2, "out": root / "pages"}
     yield "spectrum", [], {"activations": store, "out": root / "spectrum"}
     yield "study", [study], {"out": root / "study"}
@@ -46,7 +47,7 @@ def by_command(name, operands, options):
 
 def by_function(name, operands, options):
     getattr(isotrope, COMMANDS[name].function)(
-        *operands, **options | ({} if name == "export" else {"quiet": True})
+        *operands, **options | ({} if name in ("export", "report") else {"quiet": True})
     )
 
 

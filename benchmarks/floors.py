@@ -10,7 +10,7 @@ from ours import product_rate
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from isotrope.devices import fast_dtype
-from isotrope.kernels.fixed_point import FixedPoint
+from isotrope.kernels.cpu.fixed_point import FixedPoint
 
 CPU = torch.device("cpu")
 # The place of the first factor among each operation's arguments.

@@ -9,7 +9,7 @@ import torch
 from harness import ask_peer, print_table
 
 import isotrope
-from isotrope.config import ARCHITECTURES
+from isotrope.architectures import ARCHITECTURES
 from isotrope.sae import SAE, JumpRelu
 
 torch.manual_seed(0)
@@ -33,7 +33,7 @@ with tempfile.TemporaryDirectory() as scratch:
     for name, sae in ours.items():
         for kind in "saelens", "sparsify", "dictionary_learning":
             if not {
-                "sparsify": isinstance(sae.rule, JumpRelu),
+                "sparsify": isinstance(sae.activation, JumpRelu),
                 "dictionary_learning": "transcoder" in name,
             }.get(kind):
                 folder = str(isotrope.export(sae, format=kind, out=root / f"{name} to {kind}"))

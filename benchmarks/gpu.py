@@ -13,15 +13,10 @@ import tokenizers
 import torch
 import transformers
 from harness import HERE, ask_peer, print_table, timed
+from ours import start
 
 import isotrope
-from isotrope.config import SaeOptions
 from isotrope.devices import fast_dtype, use_device
-from isotrope.kernels import kernels_for
-from isotrope.training.recipe import make_recipe
-from isotrope.training.space import Space
-from isotrope.training.trainer import Trainer
-from isotrope.whitening import Moments
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument(
@@ -35,14 +30,11 @@ STEPS, TOKENS, BATCH, K = (4, 20_000, 2048, 8) if smoke else (200, 20_000_000, 2
 
 
 def step_seconds(batches, width, back_end):
-    recipe = make_recipe(SaeOptions(width=width, k=K, tokens="500M"), batches[0].shape[1])
-    space = Space.fit(recipe, Moments.of(batches), batches[0])
-    trainer = Trainer(recipe, space, kernels_for(device, fast_dtype(device), back_end))
-    trainer.initialise(itertools.cycle(batches), seed=0)
+    _, step = start(batches, fast_dtype(device), kernels=back_end, width=width, k=K, tokens="500M")
 
     def run():
         for x in itertools.islice(itertools.cycle(batches), STEPS):
-            trainer.step(trainer.whiten(x))
+            step(x)
 
     timed(run)
     return timed(run)[0] / STEPS

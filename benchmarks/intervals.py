@@ -17,13 +17,12 @@ import isotrope
 from isotrope.activations.divergence import loss_sums
 from isotrope.commands.evaluate import Evaluator
 from isotrope.evaluation.intervals import UNITS, estimates, for_units, mean_of, resample_weights
-from isotrope.evaluation.pooling import pool_latents, pool_residual
+from isotrope.evaluation.metrics import TASK_METRICS
 from isotrope.evaluation.prepared import PreparedTask
-from isotrope.evaluation.scoring import PROBE_METRICS, task_figures
-from isotrope.evaluation.subject import subject_of
+from isotrope.evaluation.target import target_of
 from isotrope.evaluation.task_files import read_task, task_from_cells
 from isotrope.evaluation.tasks import Task
-from isotrope.report.scores import HEADLINES
+from isotrope.reports.scores import HEADLINES
 from isotrope.study.results import RunResult
 from isotrope.study.statistics import compare
 from isotrope.text.tables import read_rows
@@ -42,22 +41,23 @@ def coverage(found, truth):
     return f"{covered / len(given):.0%} of {len(given)}" if given else "no interval"
 
 
-def bench_of(sae, **options):
+def context_of(sae, **options):
     config = isotrope.EvalConfig(quiet=True, **options)
-    return Evaluator(config)._bench_for(subject_of(sae, args.sae, config))
+    return Evaluator(config)._context_for(target_of(sae, args.sae, config))
 
 
 def document_sums(sae):
     """For each document: tokens, squared error and spread, targets, and clean, ablated and spliced loss."""
-    bench, sums = bench_of(sae, data=args.data, tokens=128_000), {}
-    mean = torch.cat([x for x, _ in bench.core_rows()]).mean(0)
-    for batch in bench.core_batches():
+    context, sums = context_of(sae, data=args.data, tokens=128_000), {}
+    mean = torch.cat([x[context.hooked.kept(x, ids)[0]] for ids, x, _ in context.core_batches()]).mean(0)
+    for batch in context.core_batches():
         for ids, x, own in zip(*(each.split(2) for each in batch), strict=True):
-            kept = bench.exclusion.apply(x, ids)[0]
+            kept = context.hooked.kept(x, ids)[0]
             spliced = torch.where(kept[..., None], sae(x), x)
-            logs = [bench.tap.logits(ids, each).log_softmax(-1) for each in (x, 0 * x, spliced)]
+            logs = [context.hooked.logits(ids, each).log_softmax(-1) for each in (x, 0 * x, spliced)]
             ce = [
-                loss_sums(logs[0], logs[0], each, ids, kept, bench.exclusion.special_ids).ce for each in logs
+                loss_sums(logs[0], logs[0], each, ids, kept, context.hooked.exclusion.special_ids).ce
+                for each in logs
             ]
             squares = [kept.sum(1), *(((x - y).square().sum(-1) * kept).sum(1) for y in (spliced, mean))]
             rows = torch.stack([*squares, ce[0][:, 0], *(each[:, 1] for each in ce)], 1).double().numpy()
@@ -92,13 +92,16 @@ def core_rows(sae):
 
 
 def probe_rows(sae):
-    bench, pool = bench_of(sae, metrics="tpp", context=32), read_task(Path(args.task), "pool", 10**6, 32, 0)
-    pool, rows = bench.as_read(pool), {row["text"]: row for row in read_rows(Path(args.task), ["text"])}
-    residual, _ = pool_residual(bench.shards(pool), bench.exclusion)
-    latents, cells = pool_latents(sae, bench.shards(pool), bench.exclusion), {}
+    context, pool = (
+        context_of(sae, metrics="tpp", context=32),
+        read_task(Path(args.task), "pool", 10**6, 32, 0),
+    )
+    pool, rows = context.as_read(pool), {row["text"]: row for row in read_rows(Path(args.task), ["text"])}
+    whole, (latents,) = context.pooled(pool, [sae])
+    residual, cells = whole.residual, {}
     for i, text in enumerate(pool.texts):
         cells.setdefault((rows[text]["label"], rows[text]["confound"]), []).append(i)
-    for per_class in 40, 200, 500, 2500:
+    for per_class in 40, 200, 2500:
         found = []
         for repeat in range(args.repeats):
             # A text is its number in the pool, and a count that keeps its copies apart.
@@ -110,9 +113,8 @@ def probe_rows(sae):
             task = task_from_cells(Task("task"), drawn, per_class)
             places = [int(text.split()[0]) for text in task.texts]
             prepared = PreparedTask(task, residual[places], np.zeros(len(places)), 3, repeat)
-            parts = task_figures(
-                prepared, replace(latents, pooled=latents.pooled[places]), set(PROBE_METRICS)
-            )
+            own = replace(latents, pooled=latents.pooled[places])
+            parts = [part for metric in TASK_METRICS.values() for part in metric(prepared, own)]
             parts = [figures for _, figures in parts if not isinstance(figures, str)]
             draws = {key: [each[key] for each in parts if key in each] for key in HEADLINES}
             found.append(estimates({key: mean_of(each) for key, each in draws.items() if each}))

@@ -12,10 +12,10 @@ from harness import print_table
 def peak(*arguments):
     command = [sys.executable, "-m", "isotrope", *map(str, arguments), "--quiet"]
     silent = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
-    _, status, usage = os.wait4(os.posix_spawn(sys.executable, command, os.environ, file_actions=silent), 0)
+    _, status, firing = os.wait4(os.posix_spawn(sys.executable, command, os.environ, file_actions=silent), 0)
     if status:
         sys.exit(f"failed: {' '.join(command)}")
-    return f"{usage.ru_maxrss * (1 if sys.platform == 'darwin' else 1024) / 1e9:.2f}"
+    return f"{firing.ru_maxrss * (1 if sys.platform == 'darwin' else 1024) / 1e9:.2f}"
 
 
 def random_rows(path, rows, d):

@@ -7,20 +7,22 @@ from harness import median_seconds
 
 from isotrope.config import SaeOptions
 from isotrope.kernels import kernels_for
-from isotrope.kernels.product import linear, packed
-from isotrope.training.recipe import make_recipe
-from isotrope.training.space import Space
+from isotrope.kernels.matmul import linear, packed
+from isotrope.layout import Layout
+from isotrope.training.initialisation import initialise
+from isotrope.training.presets import make_recipe
+from isotrope.training.space import WhitenedSpace
 from isotrope.training.trainer import Trainer
 from isotrope.whitening import Moments
 
 
-def start(batches, dtype, moments=None, **options):
+def start(batches, dtype, moments=None, kernels="auto", **options):
     """A trainer, and its whole step on raw activations."""
     size, d = batches[0].shape
-    recipe = make_recipe(SaeOptions(batch_size=size, tokens=1000 * size, **options), d)
-    space = Space.fit(recipe, moments or Moments.of(batches), batches[0])
-    trainer = Trainer(recipe, space, kernels_for(batches[0].device, dtype))
-    trainer.initialise(itertools.cycle(batches), seed=0)
+    recipe = make_recipe(SaeOptions(**{"batch_size": size, "tokens": 1000 * size} | options), Layout.of(d))
+    space = WhitenedSpace.fit(recipe.whitening, Layout.of(d), moments or Moments.of(batches), batches[0])
+    trainer = Trainer(recipe, space, kernels_for(batches[0].device, dtype, kernels))
+    initialise(trainer, itertools.cycle(batches))
     return trainer, lambda x: trainer.step(trainer.whiten(x))
 
 

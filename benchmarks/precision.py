@@ -10,7 +10,7 @@ from harness import print_table
 
 from isotrope.commands.train import train_configs
 from isotrope.config import TrainConfig
-from isotrope.kernels.cpu import CpuKernels
+from isotrope.kernels.cpu.backend import CpuKernels
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("store")

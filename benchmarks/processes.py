@@ -1,19 +1,13 @@
 """Bytes exchanged per step and memory per rank. Run it with torchrun, for any number of processes."""
 
 import argparse
-import itertools
 
 import psutil
 import torch
+from ours import start
 from torch import distributed
 
-from isotrope.config import SaeOptions
 from isotrope.devices import fast_dtype, use_device
-from isotrope.kernels import kernels_for
-from isotrope.training.recipe import make_recipe
-from isotrope.training.space import Space
-from isotrope.training.trainer import Trainer
-from isotrope.whitening import Moments
 from isotrope.world import world
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -21,8 +15,6 @@ parser.add_argument("--width", type=int, default=65_536)
 width = parser.parse_args().width
 ranks, device = world(), use_device("auto")
 batches = torch.randn(2, 2048, 768, generator=torch.Generator().manual_seed(0)).to(device)
-space = Space.fit(make_recipe(SaeOptions(), 768), Moments.of(batches), batches[0])
-kernels = kernels_for(device, fast_dtype(device))
 
 
 def memory():
@@ -30,9 +22,8 @@ def memory():
 
 
 def stepped(width):
-    trainer = Trainer(make_recipe(SaeOptions(width=width, k=80), 768), space, kernels)
-    trainer.initialise(itertools.cycle(batches), seed=0)
-    trainer.step(trainer.whiten(batches[0]))
+    trainer, step = start(batches, fast_dtype(device), width=width, k=80, tokens="20M")
+    step(batches[0])
     return trainer
 
 

@@ -39,7 +39,10 @@ store, cpu = Store(args.store), torch.device("cpu")
 args.work.mkdir(exist_ok=True)
 if not (rows := args.work.resolve() / "rows.npy").exists():
     out = np.lib.format.open_memmap(
-        partial := rows.with_stem("partial"), "w+", np.float16, (store.size // 4096 * 4096, store.d)
+        partial := rows.with_stem("partial"),
+        "w+",
+        np.float16,
+        (store.size // 4096 * 4096, store.layout.columns),
     )
     for i, x in enumerate(Batches(store, 4096, store.size // 4096, 0, cpu).read(Cursor(), 0)):
         out[4096 * i : 4096 * (i + 1)] = x.numpy()

@@ -43,12 +43,13 @@ sae, (task,) = isotrope.load(args.sae), load_tasks(config)
 task.pairs = task.pairs[:1]
 evaluator = Evaluator(config, tasks=[task])
 (_,) = evaluator.each({"sae": sae})
-bench = evaluator._bench
+context = evaluator._context
+task = context.as_read(task)
 
 
 def rescored(*metrics):
-    with patch.object(bench, "config", config.model_copy(update={"metrics": metrics})):
-        return timed(lambda: next(score(bench, [("sae", sae)], [task])))
+    with patch.object(context, "config", config.model_copy(update={"metrics": metrics})):
+        return timed(lambda: score(context, {"sae": sae}, [task])[0])
 
 
 seconds = {
@@ -57,11 +58,11 @@ seconds = {
 }
 
 # Many seeds, so that our side of the end-to-end comparison adds little noise of its own.
-bench._prepared[task.name] = replace(bench.prepared(task), seeds=20 if args.seeds else 1)
+context._prepared[task.name] = replace(context._prepared[task.name], seeds=20 if args.seeds else 1)
 end_to_end = rescored("sparse_probing", "tpp", "scr")[1]
 
 # For parity: one seed, and negatives in their stored order on both sides.
-prepared = bench._prepared[task.name] = replace(bench.prepared(task), seeds=1)
+prepared = context._prepared[task.name] = replace(context._prepared[task.name], seeds=1)
 in_order = SimpleNamespace(permutation=np.asarray)
 prepared.classes = [
     [Binary(*(task.one_versus_rest(name, split, in_order) for split in SPLITS)) for name in task.classes]
@@ -69,9 +70,9 @@ prepared.classes = [
 with patch("isotrope.evaluation.scr.shows_bias", return_value=True):
     ours = rescored(*config.metrics)[1]
 
-padded = torch.zeros(len(task.texts), 128, bench.d)
-for shard in bench.shards(task):
-    kept = shard.x * bench.exclusion.apply(shard.x, shard.tokens)[0][:, None]
+padded = torch.zeros(len(task.texts), 128, sae.d_in)
+for shard in context.shards(task):
+    kept = shard.x * context.hooked.kept(shard.x, shard.tokens)[0][:, None]
     for text, x in zip(shard.texts, kept.split(shard.lengths.tolist()), strict=True):
         padded[text, : len(x)] = x
 
@@ -91,10 +92,10 @@ same, own = ask_peer(
     "saebench",
     "saebench_functions.py",
     weights=dict(sae.state_dict()),
-    k=sae.rule.k,
+    k=sae.activation.k,
     model_name=sae.metadata["model_name"],
-    layer=bench.tap.site.block,
-    contexts=torch.from_numpy(bench.contexts.tokens),
+    layer=context.hooked.point.block,
+    contexts=torch.from_numpy(context.contexts.tokens),
     ce_batches=1,
     probes={
         name: [(torch.tensor(each.probe.weight), each.probe.bias) for each in row]

@@ -47,7 +47,7 @@ for d, width, k, size, dead in STEPS:
     trainer, step = start(batches, dtype, width=width, k=k, lr=1e-9)
     # Too weak to win, yet positive as often as not.
     trainer.weights.encoder[:dead] *= 0.01
-    trainer.idle[:dead] = 10**9
+    trainer.dead.tokens_since_fired[:dead] = 10**9
     # Short steps are repeated more often, on both sides.
     more = 24 if size * d * width < 10**9 else 0
     ours = median_seconds(step, batches[: 8 + more])

@@ -9,7 +9,7 @@ from ours import product_rate, start
 
 from isotrope.activations.batches import Batches, Cursor
 from isotrope.activations.store import Store
-from isotrope.config import ARCHITECTURES
+from isotrope.architectures import ARCHITECTURES
 from isotrope.devices import fast_dtype, pick_device
 from isotrope.whitening import Moments
 
@@ -50,7 +50,7 @@ rows = [["Whitened step", "L0", "isotrope, ms", "Fastest peer", "Its ms", "Ratio
 for kind, l0, seconds in [*ours, ("wrapped", *ours[0][1:])]:
     if times := [(each, name) for (other, name), each in peers.items() if other == kind]:
         theirs, name = min(times)
-        label = ARCHITECTURES.get(kind, "TopK, against a bfloat16 encoder")
+        label = ARCHITECTURES[kind].label if kind in ARCHITECTURES else "TopK, against a bfloat16 encoder"
         rows.append(
             [
                 label,

@@ -28,7 +28,7 @@ import tiny
 # Loaded once, so that a kill lands in the work and not in the imports.
 PRELOADED = [
     "isotrope.commands.study",
-    "isotrope.kernels.cpu",
+    "isotrope.kernels.cpu.backend",
     "transformers.models.gpt_neox.modeling_gpt_neox",
     "transformers.models.auto.tokenization_auto",
 ]

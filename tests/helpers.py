@@ -6,10 +6,12 @@ import torch
 from isotrope.config import SaeOptions
 from isotrope.devices import has_wide_vnni
 from isotrope.kernels import kernels_for
-from isotrope.report.scores import HEADLINES
+from isotrope.layout import Layout
+from isotrope.reports.scores import HEADLINES
 from isotrope.sae import SAE, JumpRelu, Relu, TopK
-from isotrope.training.recipe import make_recipe
-from isotrope.training.space import Space
+from isotrope.training.initialisation import initialise
+from isotrope.training.presets import make_recipe
+from isotrope.training.space import WhitenedSpace
 from isotrope.training.trainer import Trainer
 from isotrope.whitening import Moments
 
@@ -53,7 +55,7 @@ def make_kernels(back_end, dtype=torch.float32):
     name, *rest = back_end.split()
     device = torch.device(next((each for each in rest if each != "dense"), "cpu"))
     if name == "triton":
-        from isotrope.kernels.cuda import TritonKernels
+        from isotrope.kernels.cuda.backend import TritonKernels
 
         kernels = TritonKernels(device, dtype)
     else:
@@ -64,10 +66,11 @@ def make_kernels(back_end, dtype=torch.float32):
 
 def make_trainer(x, back_end="numba", dtype=torch.float32, change=lambda recipe: recipe, **options):
     options = {"width": 100, "batch_size": 64, "tokens": 6400, "whitening": "pca"} | options
-    inputs = options.pop("inputs", 0)
-    recipe = change(make_recipe(SaeOptions(**options), x.shape[1], inputs=inputs))
-    trainer = Trainer(recipe, Space.fit(recipe, Moments.of([x]), x[:512]), make_kernels(back_end, dtype))
-    trainer.initialise(x.to(trainer.kernels.device).split(recipe.batch_size), seed=0)
+    layout = options.pop("layout", None) or Layout.of(x.shape[1], options.pop("inputs", 0))
+    recipe = change(make_recipe(SaeOptions(**options), layout))
+    space = WhitenedSpace.fit(recipe.whitening, layout, Moments.of([x]), x[:512])
+    trainer = Trainer(recipe, space, make_kernels(back_end, dtype))
+    initialise(trainer, x.to(trainer.device).split(recipe.batch_size))
     return trainer
 
 
@@ -77,8 +80,8 @@ def random_sae(kind="topk", d=16, width=48, seed=0, metadata=None, centres_input
         torch.randn(shape, generator=generator) / 3
         for shape in ((d, width), (width,), (width, d), (d,), (width,))
     )
-    rule = {"topk": TopK(5), "relu": Relu(), "jumprelu": JumpRelu(threshold.abs())}[kind]
-    return SAE(rule, W_enc, b_enc, W_dec, b_dec, metadata, centres_input)
+    activation = {"topk": TopK(5), "relu": Relu(), "jumprelu": JumpRelu(threshold.abs())}[kind]
+    return SAE(activation, W_enc, b_enc, W_dec, b_dec, metadata, centres_input)
 
 
 def contents(folder):

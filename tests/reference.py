@@ -1,4 +1,4 @@
-"""Every architecture's loss as its paper defines it, in dense float64, for autograd to differentiate."""
+"""Every architecture's loss as its paper defines it: dense, in raw space, apart from the package's."""
 
 import torch
 from torch.nn.functional import normalize
@@ -19,9 +19,8 @@ class Reference:
         """`downstream` is a further loss, of the raw output."""
         self.recipe, self.space, self.trainer = trainer.recipe, trainer.space, trainer
         weights, factor, self.downstream = trainer.weights, trainer.recipe.bias_lr_factor, downstream
-        names = "encoder", "decoder", *weights.small
-        self.parameters = [each.cpu().double().requires_grad_() for each in weights]
-        self.named = dict(zip(names, self.parameters, strict=True))
+        self.named = {name: each.cpu().double().requires_grad_() for name, each in weights.named().items()}
+        self.parameters = list(self.named.values())
         factors = dict.fromkeys(["b_enc", "b_dec", "b_mag"], factor)
         factors |= dict.fromkeys(["log_threshold", "r_mag"], factor**0.5)
         groups = [{"params": [each], "factor": factors.get(name, 1)} for name, each in self.named.items()]
@@ -56,7 +55,7 @@ class Reference:
             return fidelity(error_of(f)) + weight * (f * p["decoder"].norm(dim=1)).sum(1).mean()
         if recipe.arch == "jumprelu":
             threshold = p["log_threshold"].exp()
-            fires = step_at(pre.detach(), threshold, self.trainer.objective.bandwidth)
+            fires = step_at(pre.detach(), threshold, self.recipe.bandwidth)
             f = pre * fires.detach() + threshold.detach() * (fires - fires.detach())
             return fidelity(error_of(f)) + weight * fires.sum(1).mean()
         if recipe.arch == "gated":
@@ -86,7 +85,7 @@ class Reference:
     def backward(self, x, step):
         """Before the trainer's own, which moves a steered penalty."""
         if self.recipe.penalty:
-            self.weight = self.trainer.objective.penalty.at(step)
+            self.weight = self.trainer.architecture.penalty.at(step)
         self.optimiser.zero_grad()
         self.loss(x.double(), step).backward()
         decoder = self.parameters[1]

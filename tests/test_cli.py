@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+import isotrope
 from isotrope.cli import COMMANDS, main
 from isotrope.config import parse_count
 
@@ -86,3 +87,21 @@ def test_bad_input_is_one_line(tmp_path, source, capsys, monkeypatch, change, me
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert not (tmp_path / "out").exists()
+
+
+def test_version_and_groups_of_options(capsys):
+    for arguments in ["--version"], ["train", "--help"]:
+        with pytest.raises(SystemExit, match="0"):
+            main(arguments)
+    version, shown = capsys.readouterr().out.split("\n", 1)
+    assert version == f"isotrope {isotrope.__version__}"
+    order = (
+        "Common options:",
+        "\n  --model",
+        "\n  --k ",
+        "The recipe",
+        "\n  --betas",
+        "With --synthetic",
+        "\n  --device",
+    )
+    assert sorted(order, key=shown.index) == list(order)

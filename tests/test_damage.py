@@ -189,7 +189,7 @@ def test_nothing_needs_a_cache_that_can_be_written(tmp_path, monkeypatch):
 import numba.core.caching as caching, numpy
 caching.CacheImpl._locator_classes = []
 from isotrope.evaluation import residual_probes
-from isotrope.kernels import cpu, numba_select
+from isotrope.kernels.cpu import backend, numba_select
 numba_select.count_positive(numpy.ones((1, 3), "int32"), counts := numpy.zeros(1, "int64"))
 print(counts[0])
 """
@@ -202,7 +202,7 @@ def test_numba_keeps_off_openmp_on_macos():
     code = """
 import sys, numba.extending, isotrope.kernels
 platform, sys.platform = sys.platform, "darwin"
-from isotrope.kernels import numba_tools
+from isotrope.kernels.cpu import numba_tools
 sys.platform = platform
 numba_tools.match_threads()
 print(numba.threading_layer())

@@ -1,8 +1,12 @@
+import inspect
 import re
+import runpy
 import zipfile
 from pathlib import Path
 
 from hatchling.build import build_wheel
+
+import isotrope
 
 ROOT = Path(__file__).parents[1]
 
@@ -22,3 +26,10 @@ def test_wheel_holds_every_file_of_the_package(tmp_path, monkeypatch):
     files = {path.relative_to(ROOT / "src").as_posix() for path in (ROOT / "src/isotrope").rglob("*.*")}
     assert "isotrope/py.typed" in packed
     assert {name for name in files if "__pycache__" not in name} <= packed
+
+
+def test_editors_and_notebooks_see_every_option():
+    script = runpy.run_path(str(ROOT / "scripts/write_stubs.py"))
+    assert script["STUB"].read_text(encoding="utf-8") == script["stub"](), "run scripts/write_stubs.py"
+    assert {"betas", "callbacks", "model"} <= inspect.signature(isotrope.train).parameters.keys()
+    assert "aux_weight: The weight of the AuxK loss" in isotrope.train_many.__doc__

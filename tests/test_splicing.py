@@ -95,3 +95,14 @@ def test_a_row_of_nan_is_encoded_as_nan(kind, rows, sparse):
     latents = sae.encode(x, sparse=True).to_dense() if sparse else sae.encode(x)
     assert latents[7].isnan().any()
     torch.testing.assert_close(latents[8:], clean[8:], atol=1e-4, rtol=1e-4)
+
+
+def test_splices_that_end_out_of_order_leave_the_model_clean(model, trained):
+    clean = model(TOKENS).logits
+    splices = [isotrope.splice(model, trained.sae, steer={3: 5.0}) for _ in range(2)]
+    for each in splices:
+        each.__enter__()
+    for each in splices:
+        each.__exit__(None, None, None)
+    assert torch.equal(model(TOKENS).logits, clean)
+    assert "forward" not in vars(model.gpt_neox.layers[1])

@@ -1,89 +1,49 @@
 """Train, evaluate and compare sparse autoencoders on whitened activations."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
-
-from isotrope.config import (
-    BrowseConfig,
-    CollectConfig,
-    DemoConfig,
-    EvalConfig,
-    ExportConfig,
-    LandscapeConfig,
-    PushConfig,
-    SpectrumConfig,
-    StudyConfig,
-    TrainConfig,
-)
-from isotrope.errors import InputError
-
-if TYPE_CHECKING:
-    from isotrope.commands.browse import browse
-    from isotrope.commands.collect import collect
-    from isotrope.commands.demo import demo
-    from isotrope.commands.evaluate import evaluate
-    from isotrope.commands.export import export
-    from isotrope.commands.landscape import landscape
-    from isotrope.commands.push import push
-    from isotrope.commands.spectrum import spectrum
-    from isotrope.commands.study import run_study
-    from isotrope.commands.train import train, train_many
-    from isotrope.formats import load
-    from isotrope.kernels import SparseCode
-    from isotrope.sae import SAE, Transcoder
-    from isotrope.splicing import splice
+from typing import Any
 
 # Imported on first use: torch takes seconds to load, and `isotrope --help` should not wait for it.
-_HOMES = {
-    "SAE": "sae",
-    "SparseCode": "kernels",
-    "Transcoder": "sae",
-    "browse": "commands.browse",
-    "collect": "commands.collect",
-    "demo": "commands.demo",
-    "evaluate": "commands.evaluate",
-    "export": "commands.export",
-    "landscape": "commands.landscape",
-    "load": "formats",
-    "push": "commands.push",
-    "run_study": "commands.study",
-    "spectrum": "commands.spectrum",
-    "splice": "splicing",
-    "train": "commands.train",
-    "train_many": "commands.train",
+# scripts/write_stubs.py makes __init__.pyi from this, so that editors know every name and option.
+_EXPORTS = {
+    "architectures": "Architecture Batch register",
+    "commands.browse": "browse",
+    "commands.collect": "collect",
+    "commands.demo": "demo",
+    "commands.evaluate": "evaluate",
+    "commands.export": "export",
+    "commands.landscape": "landscape",
+    "commands.push": "push",
+    "commands.report": "report",
+    "commands.spectrum": "spectrum",
+    "commands.study": "run_study",
+    "commands.train": "train train_many",
+    "config": "BrowseConfig CollectConfig DemoConfig EvalConfig ExportConfig LandscapeConfig PushConfig "
+    "ReportConfig SpectrumConfig StudyConfig TrainConfig",
+    "errors": "InputError",
+    "evaluation.metrics": "Encoded register_metric",
+    "formats": "load",
+    "kernels": "SparseCode",
+    "sae": "SAE Transcoder",
+    "splicing": "splice",
+    "training.log": "LogLine",
 }
-__all__ = [
-    "SAE",
-    "BrowseConfig",
-    "CollectConfig",
-    "DemoConfig",
-    "EvalConfig",
-    "ExportConfig",
-    "InputError",
-    "LandscapeConfig",
-    "PushConfig",
-    "SparseCode",
-    "SpectrumConfig",
-    "StudyConfig",
-    "TrainConfig",
-    "Transcoder",
-    "browse",
-    "collect",
-    "demo",
-    "evaluate",
-    "export",
-    "landscape",
-    "load",
-    "push",
-    "run_study",
-    "spectrum",
-    "splice",
-    "train",
-    "train_many",
-]
+_HOMES = {name: home for home, names in _EXPORTS.items() for name in names.split()}
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("isotrope")
+    if name == "architectures":
+        return import_module("isotrope.architectures")
     if name not in _HOMES:
         raise AttributeError(f"module 'isotrope' has no attribute '{name}'")
-    return getattr(import_module(f"isotrope.{_HOMES[name]}"), name)
+    found = getattr(import_module(f"isotrope.{_HOMES[name]}"), name)
+    if _HOMES[name].startswith("commands.") and not hasattr(found, "__signature__"):
+        import_module("isotrope.config.signatures").spell_out_options(found)
+    return found
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -5,6 +5,7 @@ import atexit
 import gc
 import os
 import re
+import runpy
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 import isotrope
 from isotrope import config
 from isotrope.errors import InputError
+from isotrope.paths import expanded
 from isotrope.progress import leads, note
 
 
@@ -33,12 +35,15 @@ COMMANDS = {
     "push": Command("push", config.PushConfig, _SAE),
     "browse": Command("browse", config.BrowseConfig, _SAE | {"nargs": "+"}),
     "study": Command("run_study", config.StudyConfig, {"metavar": "FILE", "help": "The study, in TOML."}),
+    "report": Command(
+        "report", config.ReportConfig, {"metavar": "RUN", "nargs": "+", "help": "The folder of a run."}
+    ),
     "spectrum": Command("spectrum", config.SpectrumConfig),
     "landscape": Command("landscape", config.LandscapeConfig),
 }
 _FOR_MANY_PROCESSES = "collect", "train", "study"
-# Shown first in --help.
-_MAIN_OPTIONS = "model", "layer", "data", "activations", "out", "tasks"
+_WITH_PLUGINS = "train", "eval", "export", "push", "browse", "study"
+_LAST_GROUPS = config.SyntheticOptions.group, config.Config.group, config.Runtime.group
 
 
 class _Parser(argparse.ArgumentParser):
@@ -47,38 +52,60 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _add_options(parser: argparse.ArgumentParser, options: type[config.Config]) -> None:
-    for name, field in sorted(options.model_fields.items(), key=lambda item: item[0] not in _MAIN_OPTIONS):
-        if field.json_schema_extra == {"flag": False}:
-            continue
-        name, kind, text = field.alias or name, field.annotation, field.description or ""
+    fields = options.options()
+    titles = dict.fromkeys(map(options.group_of, fields))
+    titles = {each: None for each in titles if each not in _LAST_GROUPS} | dict.fromkeys(_LAST_GROUPS)
+    groups = {title: parser.add_argument_group(title) for title in titles}
+    for name, field in fields.items():
+        kind, text = field.annotation, field.description or ""
         # A folder that has been begun may have recorded the others.
         required = field.is_required() and (name == "out" or not options.record_name)
         settings: dict[str, Any] = {"required": required, "default": argparse.SUPPRESS}
-        if tuple in map(get_origin, (kind, *get_args(kind))):
+        kinds = [kind, *get_args(kind)]
+        if {tuple, dict} & set(map(get_origin, kinds)):
             settings |= {"nargs": "+", "action": "extend"}
-            kind = get_args(kind)[0]
         if kind is bool:
             settings["action"] = "store_true"
-        elif get_origin(kind) is Literal:
-            settings |= {"choices": get_args(kind), "type": str.lower}
+        elif choices := next((get_args(each) for each in kinds if get_origin(each) is Literal), None):
+            settings |= {"choices": choices, "type": str.lower}
         else:
             settings["metavar"] = name.split("_")[-1].upper()
-        if not field.is_required() and field.default not in (None, ()) and kind is not bool:
-            default = " ".join(field.default) if isinstance(field.default, tuple) else field.default
-            text += f" [{default}]"
-        parser.add_argument(config.flag(name), help=text.replace("%", "%%"), **settings)
+        if not field.is_required() and field.default not in (None, (), {}) and kind is not bool:
+            text += f" [{' '.join(field.default) if isinstance(field.default, tuple) else field.default}]"
+        groups[options.group_of(name)].add_argument(
+            config.flag(name), help=text.replace("%", "%%"), **settings
+        )
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="isotrope", description=isotrope.__doc__, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"isotrope {isotrope.__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, command in COMMANDS.items():
-        summary = command.config.__doc__
-        subparser = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        if command.operand:
-            subparser.add_argument("operand", **command.operand)
+        summary, operand = command.config.__doc__, command.operand or {}
+        usage = f"%(prog)s {operand.get('metavar', '')}{'...' * ('nargs' in operand)}".strip() + " [options]"
+        subparser = subparsers.add_parser(
+            name, help=summary, description=summary, usage=usage, allow_abbrev=False
+        )
+        if operand:
+            subparser.add_argument("operand", **operand)
         _add_options(subparser, command.config)
+        if name in _WITH_PLUGINS:
+            text = (
+                "Run this Python file first, to register your own architectures and metrics. May be repeated."
+            )
+            subparser.add_argument_group("Your own code").add_argument(
+                "--plugin", action="append", metavar="FILE", help=text
+            )
     return parser
+
+
+def _run_plugin(name: str) -> None:
+    if not (path := expanded(name)).is_file():
+        raise InputError(f"no such file: {name}")
+    # As Python does for a script, so that it can import the files beside it.
+    sys.path.append(str(path.resolve().parent))
+    runpy.run_path(str(path), run_name=path.stem)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -87,6 +114,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(_parser().parse_args(arguments))
     command = COMMANDS[name := options.pop("command")]
     operands = [options.pop("operand")] if command.operand else []
+    plugins = options.pop("plugin", None) or ()
     try:
         # Checked before the slow imports.
         checked = command.config.continued(None, options)
@@ -96,6 +124,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             and name not in _FOR_MANY_PROCESSES
         ):
             raise InputError(f"{name} runs in one process; torchrun is for {', '.join(_FOR_MANY_PROCESSES)}")
+        for plugin in plugins:
+            _run_plugin(plugin)
         result = getattr(isotrope, command.function)(*operands, checked)
         if leads():
             print(result)

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from isotrope.config import flag
 from isotrope.errors import InputError, explained
 from isotrope.fingerprints import same_content
 from isotrope.migrations import read_record
-from isotrope.storage import PARTIAL, stamped, write_json
+from isotrope.storage import PARTIAL, entries_of, stamped, write_json
 from isotrope.world import world
 
 _LOCK = ".lock"
@@ -23,10 +23,15 @@ class JobFolder:
     """The output folder of one job. Its record names the settings, so that no other job writes there."""
 
     def __init__(
-        self, path: Path, record_name: str, settings: dict[str, Any], defaults: dict[str, Any] | None = None
+        self,
+        path: Path,
+        record_name: str,
+        settings: dict[str, Any],
+        defaults: dict[str, Any] | None = None,
+        reopened: Callable[[dict[str, Any]], dict[str, Any]] = dict,
     ) -> None:
-        """`defaults` stand in for settings that the record lacks."""
-        self.path, self._defaults = path, defaults or {}
+        """`defaults` stand in for settings that the record lacks. `reopened` revises it as it is read."""
+        self.path, self._defaults, self._reopened = path, defaults or {}, reopened
         self.record_path = path / record_name
         self.settings = json.loads(json.dumps(settings))
         self.world = world()
@@ -55,9 +60,11 @@ class JobFolder:
         record = read_record(self.record_path)
         if "settings" not in record:
             raise InputError(f"{self.path} is not empty; choose another --out")
+        with entries_of(self.record_path):
+            record = self._reopened(record)
         for name, value in self.settings.items():
             if not agree(before := record["settings"].get(name, self._defaults.get(name)), value):
-                change = "has other content" if isinstance(value, dict) else f"was {before}, now {value}"
+                change = "has other content" if _is_content(value) else f"was {before}, now {value}"
                 raise InputError(
                     f"{self.path} holds a different job ({flag(name)} {change}); choose another --out"
                 )
@@ -100,11 +107,15 @@ class JobFolder:
         self.world.by_leader(lambda: write_json(self.record_path, self.record))
 
 
+def _is_content(setting: Any) -> bool:
+    return isinstance(setting, dict) and "content" in setting
+
+
 def agree(recorded: Any, value: Any) -> bool:
-    """A setting that is a dict stands for content, of which an earlier release may have recorded less."""
+    """Of a setting that stands for content, an earlier release may have recorded less."""
     if isinstance(recorded, list) and isinstance(value, list):
         return len(recorded) == len(value) and all(map(agree, recorded, value))
-    if not (isinstance(recorded, dict) and isinstance(value, dict)):
+    if not (_is_content(recorded) and _is_content(value)):
         return recorded == value
     return all(
         same_content(each, value.get(key)) if isinstance(each, str) else agree(each, value.get(key))

@@ -13,7 +13,7 @@ from isotrope.errors import InputError, explained
 
 # Files that lie beside data and describe it, and what `datasets` caches there.
 ABOUT_THE_DATA = re.compile(
-    r"(readme|licen[sc]e)(\..*)?|(dataset_\w+|state|sae_lens)\.json|cache-[0-9a-f]{16}\w*\.arrow",
+    r"(readme|licen[sc]e)(\.(md|txt|rst))?|(dataset_(dict|infos?)|sae_lens)\.json|cache-[0-9a-f]{16}\w*\.arrow",
     re.IGNORECASE,
 )
 
@@ -101,7 +101,7 @@ def whereabouts(folder: str | None, start: Path) -> list[str]:
 
 
 def found_again(whereabouts: Iterable[str], start: Path) -> str | None:
-    return next((str((start / each).resolve()) for each in whereabouts if (start / each).is_dir()), None)
+    return next((str((start / each).resolve()) for each in whereabouts if matching(each, start)), None)
 
 
 def is_hub_id(name: str) -> bool:

@@ -8,7 +8,7 @@ from isotrope import TrainConfig
 from isotrope.activations import batches as module
 from isotrope.activations.arrays import in_memory
 from isotrope.activations.batches import Batches, Cursor
-from isotrope.activations.calibration import to_halves
+from isotrope.activations.calibration import to_float16
 from isotrope.activations.exclusion import Exclusion, TokenCounts
 from isotrope.activations.from_arrays import ArraySource
 
@@ -51,5 +51,5 @@ def test_bos_anywhere_and_high_norms_are_left_out_and_counted():
 @given(st.integers(-15, 15))
 def test_halves_keep_any_range(exponent):
     x = torch.randn(50, 8, generator=torch.Generator().manual_seed(0)) * 10.0**exponent
-    halves, scale = to_halves(x)
+    halves, scale = to_float16(x)
     assert ((halves.float() * scale - x).abs() <= 1e-3 * x.abs()).all()

@@ -9,7 +9,7 @@ import isotrope
 from isotrope import InputError
 from isotrope.activations import mixed_precision
 from isotrope.activations.from_model import ModelSource
-from isotrope.activations.tap import Tap
+from isotrope.activations.hooked_model import HookedModel
 from isotrope.commands import collect as module
 from isotrope.config import SourceOptions
 
@@ -78,9 +78,11 @@ def test_a_job_too_large_for_the_disk_is_refused(tmp_path, source):
 
 
 def test_several_layers_come_from_one_pass(tmp_path, source, monkeypatch):
-    real, passes = Tap._outputs, []
+    real, passes = HookedModel._outputs, []
     monkeypatch.setattr(
-        Tap, "_outputs", lambda tap, tokens, sites: passes.append(tokens.numel()) or real(tap, tokens, sites)
+        HookedModel,
+        "_outputs",
+        lambda hooked, tokens, points: passes.append(tokens.numel()) or real(hooked, tokens, points),
     )
     layers, options = [2, "layers.0.mlp.dense_h_to_4h"], source | {"tokens": "40k", "precision": "float32"}
     stores = isotrope.collect(**options | {"layer": layers}, out=tmp_path)

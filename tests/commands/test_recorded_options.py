@@ -80,7 +80,7 @@ def test_fine_tuning_keeps_the_whitening_and_the_count_of_tokens(tmp_path, first
 
 
 def test_fine_tuning_finds_the_model_and_the_text(tmp_path, trained):
-    tuned = isotrope.train(init=trained, tokens=1024, batch_size=256, out=tmp_path, quiet=True)
+    tuned = isotrope.train(init=trained, tokens=1024, batch_size=256, out=tmp_path / "tuned", quiet=True)
     for key in "model_name", "hook_name", "context_size", "dataset_path":
         assert tuned.sae.metadata[key] == trained.sae.metadata[key]
 
@@ -113,3 +113,21 @@ def test_no_shared_file_holds_a_path_and_a_moved_folder_works(tmp_path, source):
     # Its name is that of a model on the Hub, which is not this one.
     with pytest.raises(InputError, match="local model, gpt2; give --model"):
         isotrope.evaluate(tmp_path / "sparsify", **scoring)
+
+
+def test_a_moved_run_goes_on_from_another_directory(tmp_path, source, monkeypatch):
+    (first := tmp_path / "first").mkdir()
+    shutil.copytree(source["model"], first / "model"), shutil.copy(source["data"], first / "a.jsonl")
+    monkeypatch.chdir(first)
+    options = SMALL | {"whitening": "gentle", "loss_whitening": 0, "tokens": 1280, "held_out_tokens": 500}
+    isotrope.collect(model=first / "model", layer=1, data="a.jsonl", tokens=2000, out="store", quiet=True)
+    isotrope.train(model=first / "model", layer=1, data="a.jsonl", out="run", **options)
+    isotrope.train(activations="store", snapshots=640, out="stored", **SMALL | {"tokens": 1280})
+    monkeypatch.chdir(tmp_path)
+    first.rename("moved")
+    assert isotrope.train(tokens=2560, out="moved/run", quiet=True).tokens["trained_on"] == 2560
+    tuned = isotrope.train(init="moved/stored/snapshots/640", out="tuned", **SMALL | {"tokens": 1280})
+    assert tuned.sae.metadata["dataset_path"] == "a.jsonl"
+    for change in {"whitening": "none"}, {"l0": 8, "k": None}, {"arch": "relu"}:
+        with pytest.raises(InputError, match="different job"):
+            isotrope.train(out="moved/run", **change)

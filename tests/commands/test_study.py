@@ -73,8 +73,8 @@ def test_a_failed_run_does_not_sink_the_rest(tmp_path, study, capsys):
 
 def test_dry_run_writes_nothing(tmp_path, study):
     forecast = isotrope.run_study(study("k = [4, 8]"), out=tmp_path / "out", dry_run=True)
-    assert sum("topk" in row[0] for row in forecast.rows) == 6
-    assert forecast.seconds > 0 and forecast.disk > 0
+    assert sum("topk" in job.name for job in forecast.jobs) == 6
+    assert forecast.disk > 0 and "to do" in str(forecast)
     assert not (tmp_path / "out").exists()
 
 
@@ -132,7 +132,7 @@ def test_named_conditions_and_tuned_rates_on_synthetic_data(tmp_path):
         tune = { lr = [1e-6, 0.01, 1000] }
         eval = { tokens = "8k" }"""
     )
-    assert len(isotrope.run_study(file, out=tmp_path / "out", dry_run=True).rows) == 10
+    assert len(isotrope.run_study(file, out=tmp_path / "out", dry_run=True).jobs) == 10
     report = isotrope.run_study(file, out=tmp_path / "out", quiet=True)
     assert not report.failures
     assert [each.recipe["lr"] for each in report.results] == [0.01] * 6
@@ -170,3 +170,33 @@ def test_a_moved_study_with_a_local_model_is_scored_again_and_keeps_its_report(t
     (moved / "model/model.safetensors").unlink()
     assert len(run(moved, 3000).failures) == 3
     assert after.page.read_bytes() == page
+
+
+def test_a_list_of_lists_is_an_axis(tmp_path, study):
+    plan = read_plan(
+        study("betas = [[0.8, 0.9], [0.9, 0.99]]\n[compare]\naux_weight = [0, 0.1]"), tmp_path, {}
+    )
+    found = {(run.options.betas, run.options.aux_weight) for run in plan.runs}
+    assert found == {(betas, weight) for betas in ((0.8, 0.9), (0.9, 0.99)) for weight in (0, 0.1)}
+
+
+def test_a_grown_study_scores_all_runs_on_one_text(tmp_path, source):
+    def run(conditions):
+        (tmp_path / "a.toml").write_text(
+            f"""source = {{ model = "{source["model"]}", layer = 1, data = "{source["data"]}" }}
+            train = {{ batch_size = 256, tokens = "2k" }}
+            compare = {{ held_out_tokens = {conditions} }}
+            eval = {{ metrics = "core", data = "{source["data"]}" }}"""
+        )
+        results = isotrope.run_study(tmp_path / "a.toml", out=tmp_path / "out", quiet=True).results
+        return {each.value("ce_loss_without_sae") for each in results}
+
+    before, after = run([4000, 3000]), run([4000, 3000, 1000])
+    assert len(before) == len(after) == 1 and before != after
+
+
+def test_fine_tuning_in_a_study_keeps_the_whitening(tmp_path, study, source):
+    plain = isotrope.train(**source, whitening="none", batch_size=256, tokens="2k", out=tmp_path / "plain")
+    file = study(f"init = '{plain.folder}'\n[compare]\nlr = [0.001, 0.002]")
+    report = isotrope.run_study(file, out=tmp_path / "out", quiet=True)
+    assert [each.recipe["whiten"] for each in report.results] == [False, False]

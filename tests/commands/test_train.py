@@ -11,7 +11,9 @@ from safetensors.torch import save_file
 import isotrope
 from isotrope import InputError
 from isotrope.activations import batches
-from isotrope.activations.tap import Tap
+from isotrope.activations.hooked_model import HookedModel
+from isotrope.cli import main
+from isotrope.config import RecipeOptions, flag
 from isotrope.kernels import PortableKernels
 from isotrope.training.trainer import Trainer
 
@@ -109,8 +111,10 @@ def test_every_option_changes_the_result(tmp_path):
 
 @pytest.fixture
 def tokens_read(monkeypatch):
-    real, counts = Tap.read, []
-    monkeypatch.setattr(Tap, "read", lambda tap, tokens: counts.append(tokens.numel()) or real(tap, tokens))
+    real, counts = HookedModel.read, []
+    monkeypatch.setattr(
+        HookedModel, "read", lambda hooked, tokens: counts.append(tokens.numel()) or real(hooked, tokens)
+    )
     return counts
 
 
@@ -195,10 +199,14 @@ def spoilt(value):
         ({"k": 999, "width": None}, "above the width"),
         ({"width": "100B"}, "GB of memory"),
         ({"layer": 3}, "--layer has no effect"),
-        ({"l1": 0.1}, "needs --arch relu"),
+        ({"l1": 0.1}, "needs --arch gated or relu"),
         ({"arch": "jumprelu", "k": 3}, "for jumprelu give --l0"),
         ({"arch": "matryoshka", "prefixes": [8, 97]}, "above the width"),
         ({"prefixes": 8}, "needs --arch matryoshka"),
+        ({"bandwidth": 0.1}, "needs --arch jumprelu"),
+        ({"arch": "relu", "aux_k": 4}, "--aux-k needs --arch"),
+        ({"arch": "topkk"}, "did you mean 'topk'"),
+        ({"betas": [0.9, 1]}, "--betas"),
         ({"whitening": "none", "denoise": 0.5}, "--denoise has no effect"),
         ({"strength": 1.5}, "--strength"),
         ({"skip": True}, "add --transcode"),
@@ -253,7 +261,7 @@ def test_a_record_from_before_an_option_existed_counts_as_its_default(tmp_path):
 def test_each_run_of_many_gets_its_own_kernels(tmp_path, monkeypatch):
     real, used = Trainer.step, set()
     monkeypatch.setattr(
-        Trainer, "step", lambda it, *z: used.add((it.recipe.l0, type(it.kernels))) or real(it, *z)
+        Trainer, "step", lambda it, *z: used.add((it.recipe.l0, type(it.kernels.backend))) or real(it, *z)
     )
     variants = [{"k": 2, "out": tmp_path / "a"}, {"k": 3, "kernels": "portable", "out": tmp_path / "b"}]
     isotrope.train_many(variants, activations=activations(), **SMALL)
@@ -265,3 +273,28 @@ def test_a_missed_l0_is_flagged(tmp_path):
         activations=activations(), arch="relu", l0=4, recipe="paper", out=tmp_path, **SMALL
     )
     assert f"L0 missed its target: it is {result.scores['l0']:.1f}, not 4" in str(result)
+
+
+def test_every_number_of_the_recipe_changes_the_result(tmp_path):
+    """From flags, and with nothing left out: an option that is added has to be listed here."""
+    numbers = {"lr": 0.001, "bias_lr_factor": 9, "warmup_steps": 0, "decay_steps": 0, "betas": "0.5 0.9"}
+    numbers |= {
+        "adam_epsilon": 1e-3,
+        "max_grad_norm": 0.01,
+        "initialisation": "uniform",
+        "decoder_norm": "free",
+    }
+    numbers |= {"dead_after": 256, "aux_weight": 0, "aux_k": 1, "shuffle_tokens": 512, "threshold_steps": 9}
+    of_jumprelu = {"bandwidth": 0.5, "penalty_warmup_steps": 9, "steering_rate": 0}
+    elsewhere = {"recipe", "tokens", "batch_size", "closing_tokens", "closing_loss", "closing_lr"}
+    assert {*numbers, *of_jumprelu, *elsewhere} == set(RecipeOptions.model_fields)
+    np.save(tmp_path / "x.npy", activations().numpy())
+    shared = f"train --activations {tmp_path}/x.npy --width 300 --batch-size 128 --tokens 2560"
+    shared += " --l0 2 --dead-after 128 --quiet"
+    found = set()
+    for arch, options in ("batchtopk", numbers), ("jumprelu", of_jumprelu):
+        for name, value in {"seed": 0, **options}.items():
+            out = tmp_path / f"{arch} {name}"
+            assert main([*f"{shared} --arch {arch} {flag(name)} {value} --out".split(), str(out)]) == 0
+            found.add((out / "sae_weights.safetensors").read_bytes())
+    assert len(found) == len(numbers) + len(of_jumprelu) + 2

@@ -5,7 +5,8 @@ from helpers import SMALL, make_trainer, transcoder_rows
 
 import isotrope
 from isotrope import InputError
-from isotrope.activations.tap import Tap
+from isotrope.activations.hooked_model import HookedModel
+from isotrope.activations.models import ModelFiles
 from isotrope.training.warm_start import start_from
 
 
@@ -24,14 +25,14 @@ def mlp_rows(model, module, tokens):
 
 @pytest.mark.parametrize("family", ["neox", "gpt2", "gemma2"])
 def test_a_layers_number_means_its_mlp(tiny_models, family):
-    tap, tokens = (
-        Tap(str(tiny_models[family]), 1, torch.device("cpu"), with_input=True),
+    hooked, tokens = (
+        HookedModel(ModelFiles(str(tiny_models[family])), 1, torch.device("cpu"), transcode=True),
         torch.randint(100, (2, 9)),
     )
-    assert tap.site.module.endswith(".1.mlp")
-    expected = torch.cat(mlp_rows(tap.files.load(), tap.site.module, tokens), -1)
-    torch.testing.assert_close(tap.read(tokens), expected, atol=1e-4, rtol=1e-4)
-    assert tap.input_columns == 32
+    assert hooked.point.module.endswith(".1.mlp")
+    expected = torch.cat(mlp_rows(hooked.files.load(), hooked.point.module, tokens), -1)
+    torch.testing.assert_close(hooked.read(tokens), expected, atol=1e-4, rtol=1e-4)
+    assert hooked.layout.d_in == 32
 
 
 def test_each_side_has_its_own_whitener(transcoder):

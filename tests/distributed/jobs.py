@@ -1,17 +1,18 @@
 """What the tests run, both alone and under torchrun."""
 
 import os
+import runpy
 import signal
 import sys
-from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
 from helpers import activations
 
 import isotrope
-from isotrope.commands import train as command
 from isotrope.training.trainer import Trainer
+
+runpy.run_path(str(Path(__file__).parents[2] / "examples/custom_architecture.py"))
 
 # A width that neither 2 nor 3 divides.
 OPTIONS = {
@@ -30,6 +31,7 @@ VARIANTS = {
     "jumprelu": {"arch": "jumprelu", "l0": 5},
     "gated": {"arch": "gated", "l0": 5},
     "transcoder": {"arch": "batchtopk", "k": 3, "transcode": True, "skip": True},
+    "own": {"arch": "abstopk", "k": 3, "snapshots": 640, "checkpoint_seconds": 1e-9},
     "paper topk": {"k": 2, "recipe": "paper"},
     "paper relu": {"arch": "relu", "l1": 0.05, "recipe": "paper"},
 }
@@ -37,10 +39,8 @@ VARIANTS = {
 
 def variants(out):
     """Latents die early here, so that the auxiliary loss is at work."""
-    make_recipe = command.make_recipe
-    with patch.object(command, "make_recipe", lambda *given: replace(make_recipe(*given), dead_after=128)):
-        runs = [each | {"out": out / name} for name, each in VARIANTS.items()]
-        isotrope.train_many(runs, activations=activations(), **OPTIONS)
+    runs = [each | {"out": out / name} for name, each in VARIANTS.items()]
+    isotrope.train_many(runs, activations=activations(), dead_after=128, **OPTIONS)
     # Seven batches of unequal size, which end before the run does.
     uneven = iter(activations(2000).split([300, 1, 700, 0, 499, 400, 100]))
     isotrope.train(activations=uneven, out=out / "uneven", **OPTIONS)

@@ -33,7 +33,7 @@ def torchrun(processes, *arguments):
 
 def assert_same_sae(a, b, x):
     a, b = isotrope.load(a), isotrope.load(b)
-    x = a.sides(x)[0]
+    x = a.layout.inputs(x)
     assert (a.encode(x) - b.encode(x)).norm() < 2e-3 * b.encode(x).norm()
     assert (a(x) - b(x)).norm() < 1e-3 * b(x).norm()
 
@@ -88,7 +88,7 @@ def test_study_collects_trains_and_scores_as_one_process_does(tmp_path, source):
     )
     ended = torchrun(2, "-m", "isotrope", "study", file, "--out", tmp_path / "two")
     assert ended.stdout.count("Report:") == 1, ended.stderr
-    assert ended.stdout.count("Failed:") == 2
+    assert ended.stdout.count("Failed:") == 3
     report = isotrope.run_study(file, out=tmp_path / "one", quiet=True)
     one, two = (next((tmp_path / name).rglob("shard-*")) for name in ("one", "two"))
     torch.testing.assert_close(read_tensors(one), read_tensors(two))

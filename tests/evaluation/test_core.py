@@ -5,7 +5,8 @@ import transformers
 from helpers import CPU, activations, random_sae
 
 from isotrope.activations.exclusion import Exclusion
-from isotrope.activations.tap import Tap
+from isotrope.activations.hooked_model import HookedModel
+from isotrope.activations.models import ModelFiles
 from isotrope.evaluation.intervals import estimates
 from isotrope.evaluation.model_loss import Scored, model_loss
 from isotrope.evaluation.reconstruction import independent, reconstruction
@@ -46,8 +47,12 @@ def test_predicting_the_mean_scores_zero():
 
 @pytest.mark.parametrize("module", ["gpt_neox.layers.1", "gpt_neox.layers.1.mlp"])
 def test_losses_match_a_hooked_model_and_excluded_tokens_pass_through(tiny_models, module):
-    tap, sae, tokens = Tap(str(tiny_models["neox"]), module, CPU), random_sae(d=32), torch.randint(8, (6, 20))
-    x = tap.read(tokens)
+    hooked, sae, tokens = (
+        HookedModel(ModelFiles(str(tiny_models["neox"])), module, CPU),
+        random_sae(d=32),
+        torch.randint(8, (6, 20)),
+    )
+    x = hooked.read(tokens)
     exclusion = Exclusion((0,), float(x.norm(dim=-1).quantile(0.8)) + 1e-3)
     kept = exclusion.apply(x, tokens)[0]
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny_models["neox"])
@@ -68,11 +73,34 @@ def test_losses_match_a_hooked_model_and_excluded_tokens_pass_through(tiny_model
         for counted in (kept[:, :-1] & (tokens[:, 1:] != 0), kept[:, :-1])
     )
     kl = [float((clean.exp() * (clean - each)).sum(-1)[kept].mean()) for each in (spliced, zero)]
-    (found,) = model_loss(
-        [sae], tap, exclusion, map(Scored, tokens.split(4), x.split(4), tokens.split(4)), seed=0
-    )
+    hooked.exclusion = exclusion
+    (found,) = model_loss([sae], hooked, map(Scored, tokens.split(4), x.split(4), tokens.split(4)), seed=0)
     assert found["ce_loss_without_sae"][0] == pytest.approx(ce[0], rel=1e-5)
     assert found["ce_loss_increase"][0] == pytest.approx(ce[1] - ce[0], abs=1e-4)
     assert found["ce_loss_without_sae_all_targets"][0] == pytest.approx(with_bos[0], rel=1e-5)
     assert found["ce_loss_score"][0] == pytest.approx((ce[2] - ce[1]) / (ce[2] - ce[0]), rel=2e-3)
     assert found["kl_div_score"][0] == pytest.approx(1 - kl[0] / kl[1], rel=1e-3)
+
+
+def test_intervals_cover_the_truth_where_documents_differ():
+    """Each document has its own scale and length, so its tokens tell far less than as many others would."""
+    sae, rng = random_sae(d=24), np.random.default_rng(0)
+    pool = activations(4000)
+
+    def sample(documents):
+        keys = torch.from_numpy(
+            np.repeat(4 * rng.integers(2**40, size=documents), rng.integers(5, 40, documents))
+        )
+        _, owners = keys.unique(return_inverse=True)
+        x = (
+            pool[rng.integers(4000, size=len(keys))]
+            * torch.from_numpy(rng.lognormal(0, 0.3, documents)).float()[owners, None]
+        )
+        return estimates(reconstruction(sae, zip(x.split(2048), keys.split(2048), strict=True), rng))["l1"]
+
+    truth, found = sample(10_000)["value"], [sample(150) for _ in range(100)]
+    assert sum(each["low"] <= truth <= each["high"] for each in found) >= 90
+    assert np.mean([each["high"] - each["low"] for each in found]) < 6 * np.std(
+        [each["value"] for each in found]
+    )
+    assert sample(20)["low"] is None

@@ -62,7 +62,7 @@ def scored_words(saes, **options):
         isotrope.EvalConfig(metrics="core", ce_tokens=64, context=32, quiet=True, **options)
     )
     list(evaluator.each({str(i): sae for i, sae in enumerate(saes)}))
-    return words_of(evaluator._bench.contexts.tokens)
+    return words_of(evaluator._context.contexts.tokens)
 
 
 @pytest.mark.parametrize("stored", [False, True])
@@ -165,6 +165,16 @@ def test_task_texts_that_differ_only_past_the_context_are_one(tmp_path, trained)
     )
     evaluator = Evaluator(config)
     list(evaluator.each({"sae": trained}))
-    task = evaluator._bench.as_read(evaluator._tasks[0])
+    task = evaluator._context.as_read(evaluator._tasks[0])
     assert len({text[:100] for text in task.texts}) == len(task.texts) == 80
     assert [len(part) for part in task.classes["0"].values()] == [32, 8]
+
+
+def test_of_a_document_that_has_been_added_to_only_the_new_pieces_are_scored(tmp_path, vocabulary):
+    texts = books(20, 6000)
+    write_rows(tmp_path / "a.jsonl", [{"text": text} for text in texts])
+    text = Contexts(Documents([str(tmp_path)]), vocabulary, 16, 1000, 0)
+    trained = min(words_of(text.training(0))) // 2 - 1
+    write_rows(tmp_path / "a.jsonl", [{"text": texts[trained] + " w100" * 9}])
+    scoring = Contexts(Documents([str(tmp_path)]), vocabulary, 16, None, 0)
+    assert scoring.unseen(999, TrainedOn([text.training_documents()])).tokens.size < 2500

@@ -7,33 +7,35 @@ from helpers import CPU
 from sklearn.linear_model import LogisticRegression
 
 import isotrope
-from isotrope.activations.tap import Tap
 from isotrope.evaluation import residual_probes
-from isotrope.evaluation.bench import Bench
-from isotrope.evaluation.pooling import pool_latents
+from isotrope.evaluation.context import EvalContext
 from isotrope.evaluation.scr import scr
 from isotrope.evaluation.sparse_probing import sparse_probing
-from isotrope.evaluation.subject import subject_of
+from isotrope.evaluation.target import target_of
 from isotrope.evaluation.task_files import read_task
 from isotrope.evaluation.tasks import Problem
 from isotrope.evaluation.tpp import tpp
+from isotrope.text.held_out import TrainedOn
 
 
 class Dense:
     def __init__(self, sae, task_file, cache):
         config = isotrope.EvalConfig(precision="float32", probe_seeds=1, context=32, cache=cache, quiet=True)
-        subject = subject_of(sae, "sae", config)
-        self.sae, self.bench = sae, Bench(Tap(subject.model, subject.layer, CPU), subject, config)
+        target = target_of(sae, "sae", config)
+        self.sae, self.context = (
+            sae,
+            EvalContext(target.hooked(CPU), target, config, None, TrainedOn([])),
+        )
         self.task = read_task(task_file, "task", 2500, 32, seed=0)
-        self.prepared, self.latents = self.bench.prepared(self.task), self.pooled(sae)
-        ids = [[0, *each[:31]] for each in self.bench.tap.files.tokenizer(self.task.texts)["input_ids"]]
+        self.prepared, (self.latents,) = self.context.pooled(self.task, [sae])
+        ids = [[0, *each[:31]] for each in self.context.hooked.files.tokenizer(self.task.texts)["input_ids"]]
         tokens = torch.tensor([each + [0] * (32 - len(each)) for each in ids])
         self.mask = (tokens != 0)[..., None]
-        self.x = self.bench.tap.read(tokens) * self.mask
+        self.x = self.context.hooked.read(tokens) * self.mask
         self.f = (sae.encode(self.x) * self.mask).sum(1).numpy() / self.mask.sum(1).numpy()
 
     def pooled(self, sae):
-        return pool_latents(sae, self.bench.shards(self.task), self.bench.exclusion)
+        return self.context.pooled(self.task, [sae])[1][0]
 
     def difference(self, problem):
         return self.f[problem.positives].mean(0) - self.f[problem.negatives].mean(0)
@@ -67,7 +69,7 @@ def test_sparse_probing(dense, k):
         accuracies.append(
             LogisticRegression().fit(f[train.texts], train.labels).score(f[test.texts], test.labels)
         )
-    found = sparse_probing(dense.prepared, dense.latents)
+    ((_, found),) = sparse_probing(dense.prepared, dense.latents)
     assert found[f"sae_top_{k}_test_accuracy"][0] == pytest.approx(np.mean(accuracies), abs=1e-3)
 
 
@@ -80,7 +82,7 @@ def test_only_the_training_scale_depends_on_how_latents_are_scaled(dense):
         b.at_zero * factors,
         b.training_scale,
     )
-    first, second = (sparse_probing(dense.prepared, each) for each in (a, b))
+    first, second = (next(sparse_probing(dense.prepared, each))[1] for each in (a, b))
     for key in first:
         assert (abs(first[key][0] - second[key][0]) < 1e-6) == ("training_scale" not in key)
 
@@ -99,9 +101,8 @@ def test_tpp(dense, size, variant):
         ]
     )
     expected = np.mean(drops.diagonal() - (drops.sum(1) - drops.diagonal()) / 2)
-    assert tpp(dense.prepared, dense.latents)[f"tpp_threshold_{size}_total_metric{variant}"][
-        0
-    ] == pytest.approx(expected, abs=1e-3)
+    ((_, found),) = tpp(dense.prepared, dense.latents)
+    assert found[f"tpp_threshold_{size}_total_metric{variant}"][0] == pytest.approx(expected, abs=1e-3)
 
 
 @pytest.mark.parametrize("size", [2, 20])
@@ -113,7 +114,7 @@ def test_scr(dense, size, variant):
         base, oracle = (dense.accuracy(each.probe, target.test) for each in (biased, target))
         after = dense.accuracy(biased.probe, target.test, dense.top(source, size, False), variant)
         directions.append((base, (after - base) / (oracle - base)))
-    found = scr(dense.prepared, dense.latents, dense.prepared.pair_probes[0])
+    _, found = next(scr(dense.prepared, dense.latents))
     assert found[f"scr_metric_threshold_{size}{variant}"][0] == pytest.approx(min(directions)[1], abs=1e-3)
 
 

@@ -9,7 +9,7 @@ from helpers import activations, make_trainer
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from isotrope.kernels.cuda import TritonKernels
+from isotrope.kernels.cuda.backend import TritonKernels
 from isotrope.training.trainer import Trainer
 
 POINTERS = {torch.float32: "*fp32", torch.int16: "*i16", torch.int32: "*i32", torch.int64: "*i64"}
@@ -36,14 +36,14 @@ for options, dtype in (
 ):
     real = make_trainer(activations(2000, 768), "portable", **options | {"width": 1000})
     trainer = Trainer(replace(real.recipe, width=16_384), real.space, TritonKernels(meta, dtype))
-    trainer._prepared_until, trainer.objective._density = 1, 0.001
+    trainer._prepared_until, trainer.architecture._density = 1, 0.001
     if "k" in options:
-        trainer.objective.revival.candidates = torch.arange(16_384, device=meta)
-        trainer.objective.revival.total = 16_384
+        trainer.dead.candidates = torch.arange(16_384, device=meta)
+        trainer.dead.all_candidates = 16_384
     trainer.step(torch.empty(2048, 768, device=meta))
 rows = torch.empty(16_384, 2304, device=meta)
-code = trainer.kernels.top_k(rows[:8], rows, rows[:, 0], 80)
-trainer.kernels.pull_back(code, rows, trainer.kernels.decode(code, rows), rows[:, 0])
+code = trainer.kernels.backend.top_k(rows[:8], rows, rows[:, 0], 80)
+trainer.kernels.backend.decode_backward(code, rows, trainer.kernels.backend.decode(code, rows), rows[:, 0])
 
 for capability in map(int, sys.argv[1:]):
     for kernel, types, constants, warps in variants.values():

@@ -9,8 +9,8 @@ from helpers import make_trainer, needs_vnni
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from isotrope.kernels.fixed_point import FixedPoint, typical_error
-from isotrope.kernels.product import linear, packed
+from isotrope.kernels.cpu.fixed_point import FixedPoint, typical_error
+from isotrope.kernels.matmul import linear, packed
 from isotrope.training import space
 
 pytestmark = needs_vnni
@@ -67,7 +67,7 @@ def test_extreme_rows(layout):
 
 def test_pytorchs_thread_count_holds():
     script = """import numba, torch
-from isotrope.kernels.product import packed
+from isotrope.kernels.matmul import packed
 torch.set_num_threads(1)
 packed(torch.ones(3, 3), torch.int16)
 print(numba.get_num_threads(), torch.get_num_threads())"""

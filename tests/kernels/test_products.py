@@ -7,7 +7,8 @@ from helpers import make_kernels
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from isotrope.kernels import RowGradient, SparseCode, numba_rows
+from isotrope.kernels import RowGradient, SparseCode
+from isotrope.kernels.cpu import numba_rows
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -30,15 +31,15 @@ def test_blocks_of_rows_give_the_dense_products(dtype, shape, density, block_byt
     d_encoder, d_decoder = (RowGradient(lambda: torch.ones(width, d)) for _ in range(2))
     with patch.multiple(numba_rows, BLOCK_BYTES=block_bytes, LEAST_PER_BLOCK=1e-9):
         error, d_pre = kernels.reconstruct(code, decoder, x, torch.ones(d), cost)
-        usage = kernels.gradients(code, d_pre, x, error, d_encoder, d_decoder)
+        firing = kernels.gradients(code, d_pre, x, error, d_encoder, d_decoder)
         for gradient in d_encoder, d_decoder:
-            kernels.settle(gradient, decoder)
+            kernels.materialise(gradient, decoder)
     d_dense = (error @ decoder.T + cost) * (dense > 0)
     assert torch.equal(error, dense @ decoder - x)
     assert torch.equal(code.with_values(d_pre).to_dense(), d_dense)
     assert torch.equal(d_encoder.values, d_dense.T @ x)
     assert torch.equal(d_decoder.values, dense.T @ error)
-    assert torch.equal(usage.d_bias, d_dense.sum(0))
+    assert torch.equal(firing.d_bias, d_dense.sum(0))
 
 
 def test_adams_bfloat16_copy_is_pytorchs_and_never_stale():

@@ -4,8 +4,9 @@ from helpers import INT16, ON_GPUS, TRITON, make_kernels, needs_vnni, triton_mar
 from hypothesis import given
 from hypothesis import strategies as st
 
-from isotrope.kernels import SparseCode, screening
-from isotrope.kernels.product import linear, packed
+from isotrope.kernels import SparseCode
+from isotrope.kernels.cpu import screening
+from isotrope.kernels.matmul import linear, packed
 from isotrope.sae import SAE, Relu, TopK
 
 
@@ -124,10 +125,10 @@ def test_massive_entries_hide_no_latent(side):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
-@pytest.mark.parametrize("rule", [TopK(8), Relu()])
-def test_an_sae_of_any_type_is_screened_rightly(dtype, rule):
+@pytest.mark.parametrize("activation", [TopK(8), Relu()])
+def test_an_sae_of_any_type_is_screened_rightly(dtype, activation):
     encoder, x = torch.randn(256, 2048) / 16, torch.randn(512, 256).to(dtype)
-    sae = SAE(rule, encoder, torch.randn(2048) / 4 - 2.5, encoder.T, torch.zeros(256)).to(dtype)
+    sae = SAE(activation, encoder, torch.randn(2048) / 4 - 2.5, encoder.T, torch.zeros(256)).to(dtype)
     found = sae.encode(x, sparse=True).to_dense()
-    expected = rule.activate(x.float() @ sae.W_enc.float() + sae.b_enc.float())
+    expected = activation(x.float() @ sae.W_enc.float() + sae.b_enc.float())
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)

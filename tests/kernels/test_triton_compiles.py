@@ -6,7 +6,8 @@ from pathlib import Path
 from helpers import needs_triton
 
 KERNELS = (
-    "top_k count_positive gather_positive reconstruct pull_back count_by_latent bucket_by_latent row_gradient"
+    "top_k count_positive gather_positive reconstruct decode_backward "
+    "count_by_latent bucket_by_latent row_gradient"
 )
 
 

@@ -35,7 +35,8 @@ def test_a_begun_run_ends_as_it_would_have(name, options):
     torch.testing.assert_close(resumed.sae.state_dict(), expected.state_dict(), atol=2e-3, rtol=2e-3)
     record = json.loads(Path(f"finished/{name}/run.json").read_text())
     assert resumed.tokens == record["tokens"]
-    assert resumed.scores["explained_variance"] == pytest.approx(
+    # The array has copies of most of its held-out rows, which are no longer scored.
+    assert name == "from-array" or resumed.scores["explained_variance"] == pytest.approx(
         record["scores"]["explained_variance"], abs=1e-3
     )
     assert resumed.sae.metadata["whitening"] == expected.metadata["whitening"] != "gentle"
@@ -51,7 +52,7 @@ def test_a_finished_run_is_left_alone(name):
 
 
 def test_a_begun_store_ends_as_it_would_have():
-    write_shard(shard_path(Path("begun/store"), 0), torch.ones(10, 32), halves=False)
+    write_shard(shard_path(Path("begun/store"), 0), torch.ones(10, 32), as_float16=False)
     store = isotrope.collect(out="begun/store", quiet=True)
     torch.testing.assert_close(
         load_file(shard_path(store.folder, 1))["activations"],
@@ -98,3 +99,25 @@ def test_fine_tuning_keeps_the_whitening_of_an_sae():
     options = {"activations": "store", "batch_size": 128, "tokens": 1280, "quiet": True}
     tuned = isotrope.train(init="finished/from-text-file", out="tuned", **options).sae.metadata
     assert (tuned["whitening"], tuned["isotrope"]["strength"], tuned["training_tokens"]) == ("pca", 0.5, 6400)
+
+
+def test_a_finished_run_is_extended_and_keeps_its_sae():
+    before = Path("finished/from-model/sae_weights.safetensors").read_bytes()
+    extended = isotrope.train(tokens=10_240, out="finished/from-model", quiet=True)
+    assert extended.tokens["trained_on"] == 10_240 + 512
+    assert extended.tokens["read"]["kept"] >= 10_240 - 512
+    assert Path("finished/from-model/snapshots/5632/sae_weights.safetensors").read_bytes() == before
+
+
+def test_fine_tuning_says_that_the_held_out_text_may_have_been_trained_on():
+    options = {"model": "model", "data": "text.jsonl", "batch_size": 128, "tokens": 1280, "quiet": True}
+    tuned = isotrope.train(init="finished/from-model", out="tuned", **options)
+    assert "may flatter" in str(tuned)
+    (scores,) = isotrope.evaluate(tuned, data="text.jsonl", metrics="core", tokens="1k", quiet=True)
+    assert any("does not record" in note for note in scores.notes)
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_a_report_shows_a_begun_and_a_finished_run(name):
+    page = isotrope.report({"a": f"begun/{name}", "b": f"finished/{name}"}, out="report").read_text()
+    assert "unfinished, 2,560 of" in page and "has recorded none" in page

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from isotrope.report.scores import HEADLINES
-from isotrope.report.wording import verdict
+from isotrope.reports.scores import HEADLINES
+from isotrope.reports.wording import verdict
 from isotrope.study.results import RunResult
 from isotrope.study.statistics import Difference, compare, holm
 

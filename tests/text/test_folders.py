@@ -151,3 +151,37 @@ def test_minus_one_is_a_class_beside_one_and_a_question_beside_zero_and_one(tmp_
     assert list(task(write_rows(tmp_path / "a.jsonl", labelled([-1, 1]))).classes) == ["-1", "1"]
     with pytest.raises(InputError, match="may be a class or a missing label"):
         task(write_rows(tmp_path / "a.jsonl", labelled([-1, 0, 1])))
+
+
+def test_a_file_with_rows_is_data_whatever_its_name(tmp_path):
+    for name in "dataset_part2.json", "license.jsonl", "state.json":
+        write_rows(tmp_path / name, rows(name, name))
+    (tmp_path / "metadata.csv").write_text("file,size\na,1\n")
+    assert len(read(tmp_path)) == len(read(tmp_path / "*")) == 6
+
+
+def test_shards_named_by_split_are_not_mixed(tmp_path):
+    (tmp_path / "hub/data").mkdir(parents=True)
+    splits = {name: datasets.Dataset.from_list(rows(name)) for name in ("train", "test")}
+    datasets.DatasetDict(splits).save_to_disk(tmp_path / "saved")
+    for name in splits:
+        write_rows(tmp_path / f"hub/data/{name}-00000-of-00001.jsonl", rows(name))
+    for name in tmp_path / "hub", tmp_path / "saved/*":
+        assert (read(name), read(name, split="test")) == (["train"], ["test"])
+
+
+def test_a_title_with_a_comma_and_a_table_among_other_files(tmp_path):
+    (tmp_path / "a.csv").write_text("Survey, March\nid,body,date\n1,a,today\n")
+    (tmp_path / "b.txt").write_text("mail,body\nb@example.org,b\n")
+    assert read(tmp_path, column="body") == ["a", "b"]
+
+
+def test_an_unlabelled_test_split_leaves_the_other_to_be_split(tmp_path):
+    features = datasets.Features(
+        text=datasets.Value("string"), label=datasets.ClassLabel(names=["no", "yes"])
+    )
+    splits = {"train": labelled([0, 1]), "test": labelled([-1])}
+    datasets.DatasetDict(
+        {name: datasets.Dataset.from_list(each, features) for name, each in splits.items()}
+    ).save_to_disk(tmp_path)
+    assert [len(part) for part in task(tmp_path).classes["1"].values()] == [24, 6]

@@ -21,7 +21,7 @@ def test_fine_tuning_starts_at_the_given_sae_and_improves_it(tmp_path, kind, whi
         "whitening": whitening,
     }
     still = isotrope.train(**options, lr=1e-12, out=tmp_path / "still")
-    assert (repr(still.sae.rule), still.sae.width) == (repr(given.rule), 48)
+    assert (repr(still.sae.activation), still.sae.width) == (repr(given.activation), 48)
     torch.testing.assert_close(still.sae(x), given(x), atol=1e-3, rtol=1e-3)
     assert (
         isotrope.train(**options, out=tmp_path / "tuned").scores["explained_variance"]
@@ -35,7 +35,7 @@ def test_fine_tuning_starts_at_the_given_sae_and_improves_it(tmp_path, kind, whi
         ("jumprelu", 24, {"arch": "gated"}, "has arch jumprelu"),
         ("topk", 16, {}, "takes 16"),
         ("topk", 24, {"width": 64}, "has width 48"),
-        ("topk", 24, {"l1": 1}, "needs --arch relu"),
+        ("topk", 24, {"l1": 1}, "needs --arch gated or relu"),
     ],
 )
 def test_an_sae_that_does_not_fit_is_refused(tmp_path, kind, d, options, message):

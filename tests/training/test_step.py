@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from helpers import (
+    CPU,
     ON_GPUS,
     TRITON,
     activations,
@@ -17,7 +18,10 @@ from helpers import (
 )
 from reference import Reference
 
+from isotrope import Architecture
+from isotrope.devices import uses_onednn
 from isotrope.kernels import PortableKernels
+from isotrope.kernels.cpu import backend
 from isotrope.training.trainer import STEPS_AHEAD, Trainer
 
 BACK_ENDS = ["numba", "portable", "numba dense", *ON_GPUS]
@@ -41,10 +45,10 @@ SPACES = {
 
 
 def gradients(trainer):
-    found, weights, settle = trainer.gradients, trainer.weights, trainer.kernels.settle
+    found, weights, materialise = trainer.gradients, trainer.weights, trainer.kernels.backend.materialise
     return (
-        settle(found.encoder, weights.encoder),
-        settle(found.decoder, weights.decoder),
+        materialise(found.encoder, weights.encoder),
+        materialise(found.decoder, weights.decoder),
         *found.small.values(),
     )
 
@@ -80,8 +84,36 @@ def test_a_downstream_loss_takes_half_the_place_of_the_reconstruction_loss(back_
         return (batch.to(error) + error @ inverse.T).cos() @ inverse / len(error)
 
     trainer.prepare()
-    trainer.backward(trainer.whiten(batch.to(trainer.kernels.device)), downstream)
-    assert max(map(relative, gradients(trainer), expected)) < 2e-3
+    for backward in trainer.backward_by_autograd, trainer.backward_by_hand:
+        backward(trainer.whiten(batch.to(trainer.device)), downstream)
+        assert max(map(relative, gradients(trainer), expected)) < 2e-3
+
+
+@pytest.mark.skipif(not uses_onednn(CPU), reason="the shortlist needs an x86 processor")
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_hand_written_gradients_match_the_loss_where_the_int8_shortlist_runs(arch, monkeypatch):
+    real, screened = backend.estimates, []
+    monkeypatch.setattr(backend, "estimates", lambda *given: screened.append(1) or real(*given))
+    x = activations(8192, d=256)
+    options = {"arch": arch, "l0": 8, "width": 2048, "batch_size": 512, "tokens": "1M", "lr": 1e-3}
+    trainer = make_trainer(x, change=lambda recipe: replace(recipe, dead_after=1024), **options)
+    for batch in x.split(512)[:3]:
+        trainer.step(trainer.whiten(batch))
+    trainer.prepare()
+    screened.clear()
+    z = trainer.whiten(x[-1024:])
+    # Without tokens whose last winner rounding decides.
+    last, next_one = trainer.batch(z).pre_activations.topk(9).values[:, -2:].T
+    trainer.backward_by_hand(z := z[last - next_one > 1e-4][:512])
+    assert screened
+    by_hand = [each.clone() for each in gradients(trainer)]
+    # The dense definition, which no kernel of ours has a part in.
+    if arch == "topk":
+        monkeypatch.setattr(type(trainer.architecture), "encode", Architecture.encode)
+    screened.clear()
+    trainer.backward_by_autograd(z)
+    assert not screened
+    assert max(map(relative, by_hand, gradients(trainer))) < 5e-3
 
 
 @pytest.mark.parametrize(
@@ -111,18 +143,21 @@ def check_steps(back_end, size, steps, **options):
     reference, norms, most_dead = Reference(trainer), [], 0
     # The last batches are out of scale, so that clipping bites.
     for step, batch in enumerate([*x.split(size)[10 : 10 + steps], *(30 * x[-2 * size :]).split(size)]):
-        z = trainer.whiten(batch.to(trainer.kernels.device))
-        wanted, state = reference.backward(batch, step), deepcopy(trainer.objective.state)
+        z = trainer.whiten(batch.to(trainer.device))
+        wanted, state = reference.backward(batch, step), deepcopy(dict(trainer.architecture.named_buffers()))
         trainer.prepare()
-        trainer.backward(z)
-        for ours, expected in zip(gradients(trainer), wanted, strict=True):
-            assert relative(ours, expected) < 2e-3
+        for backward in trainer.backward_by_autograd, trainer.backward_by_hand:
+            backward(z)
+            for ours, expected in zip(gradients(trainer), wanted, strict=True):
+                assert relative(ours, expected) < 2e-3
         for name, value in state.items():
-            trainer.objective.state[name].copy_(value)
+            trainer.architecture.get_buffer(name).copy_(value)
         before = [each.detach().clone() for each in reference.parameters]
         trainer.step(z)
         norms.append(reference.update(step))
-        for ours, expected, old in zip(trainer.weights, reference.parameters, before, strict=True):
+        for ours, expected, old in zip(
+            trainer.weights.named().values(), reference.parameters, before, strict=True
+        ):
             assert (ours.cpu() - expected).norm() <= 5e-3 * (expected - old).norm() + 1e-5
         most_dead = max(most_dead, int(reference.dead.sum()) if topk else 0)
     assert max(norms) > 1
@@ -134,7 +169,7 @@ def test_bfloat16_gradients_are_close(back_end):
     x = activations()
     trainer = make_trainer(x, back_end, torch.bfloat16, arch="relu", l1=0.1)
     trainer.prepare()
-    trainer.backward(trainer.whiten(x[-512:].to(trainer.kernels.device)))
+    trainer.backward_by_hand(trainer.whiten(x[-512:].to(trainer.device)))
     for ours, expected in zip(gradients(trainer), Reference(trainer).backward(x[-512:], 0), strict=True):
         assert relative(ours, expected) < 0.1
 
@@ -148,7 +183,7 @@ def test_int16_gradients_are_close(back_end, arch):
         x, back_end, torch.int16, lambda each: replace(each, dead_after=64), **ARCHITECTURES[arch]
     )
     trainer.prepare()
-    trainer.backward(trainer.whiten(x[-64:]))
+    trainer.backward_by_hand(trainer.whiten(x[-64:]))
     for ours, expected in zip(gradients(trainer), Reference(trainer).backward(x[-64:], 0), strict=True):
         # One entry that rounds into JumpReLU's band moves its thresholds' gradient by more.
         assert relative(ours, expected) < (0.1 if arch == "jumprelu" else 0.02)
@@ -160,12 +195,12 @@ def test_listing_latents_early_changes_no_update():
     each_step, ahead = (
         make_trainer(x, "portable", change=lambda r: replace(r, dead_after=256), k=2) for _ in range(2)
     )
-    ahead.objective.prepare(ahead.idle, STEPS_AHEAD * 64, ahead.world)
+    ahead.dead.list_candidates(STEPS_AHEAD * 64)
     ahead._prepared_until = STEPS_AHEAD
     for batch in x.split(64)[:12]:
         each_step.step(each_step.whiten(batch))
         ahead.step(ahead.whiten(batch))
-    assert (ahead.idle >= 256).any()
+    assert (ahead.dead.tokens_since_fired >= 256).any()
     torch.testing.assert_close(ahead.weights.encoder, each_step.weights.encoder, atol=1e-4, rtol=0)
 
 
@@ -173,8 +208,8 @@ def test_portable_topk_step_never_reads_from_the_device():
     """Meta tensors hold no data, so any read raises."""
     real = make_trainer(activations(), k=4, width=4000)
     trainer = Trainer(real.recipe, real.space, PortableKernels(torch.device("meta"), torch.bfloat16))
-    trainer.objective.revival.candidates = torch.arange(3000, device="meta")
-    trainer.objective.revival.total = 3000
+    trainer.dead.candidates = torch.arange(3000, device="meta")
+    trainer.dead.all_candidates = 3000
     trainer._prepared_until = STEPS_AHEAD
     trainer.step(trainer.whiten(torch.empty(64, 24, device="meta")))
     assert trainer.steps_done == 1
@@ -189,7 +224,7 @@ def test_folded_sae_equals_the_trained_one(space, arch):
     for batch in rows.split(64)[:30]:
         trainer.step(trainer.whiten(batch))
     unfolded, folded, rows = trainer.unfolded(), trainer.folded(), rows[-200:]
-    x, z = folded.sides(rows)[0], unfolded.sides(trainer.whiten(rows))[0]
+    x, z = folded.layout.inputs(rows), unfolded.layout.inputs(trainer.whiten(rows))
     latents = unfolded.encode(z)
     # Rounding decides for a ReLU latent that is all but 0.
     differing = (folded.encode(x) > 0) != (latents > 0)
@@ -199,7 +234,9 @@ def test_folded_sae_equals_the_trained_one(space, arch):
     assert relative(folded(x), trainer.space.whitener.dewhiten(unfolded(z))) < 1e-5
     if arch not in ("batchtopk", "matryoshka"):
         trainer.prepare()
-        in_training = trainer.backward(trainer.whiten(rows)).error + trainer.whiten(rows)[:, -folded.d_out :]
+        in_training = (
+            trainer.backward_by_hand(trainer.whiten(rows))[0] + trainer.whiten(rows)[:, -folded.d_out :]
+        )
         assert relative(folded(x), trainer.space.whitener.dewhiten(in_training)) < 1e-5
 
 

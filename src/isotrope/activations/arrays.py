@@ -15,6 +15,7 @@ from xxhash import xxh3_64_intdigest
 
 from isotrope.activations.prefetch import depth_for, prefetched
 from isotrope.errors import InputError, explained
+from isotrope.paths import find_files
 from isotrope.tensor_files import damaged, open_tensors, read_notes, read_tensors
 
 BLOCK_ROWS = 128
@@ -141,6 +142,10 @@ class Blocks:
     def __len__(self) -> int:
         return int(self._firsts[-1])
 
+    def held_out_first(self) -> np.ndarray:
+        """All blocks in a random order, of which training holds out the first."""
+        return np.random.default_rng(0).permutation(len(self))
+
     def read(self, blocks: np.ndarray, device: torch.device) -> Tensor:
         """Rows travel as they are stored, and become float32 on the device."""
         parts, scales = [], []
@@ -170,3 +175,12 @@ class Blocks:
             depth_for(device, 2**29 // (4 * self.d * BLOCK_ROWS * BLOCKS_PER_CHUNK * stride) + 2),
             device,
         )
+
+
+def array_files(names: Sequence[str]) -> list[Path]:
+    files = find_files(
+        names, lambda path: path.suffix.lower() in (".npy", ".safetensors"), ".npy or .safetensors files"
+    )
+    if any(file.name.startswith("held-out") and file.with_name("store.json").exists() for file in files):
+        raise InputError("give --activations the folder that collect wrote, and nothing else")
+    return files

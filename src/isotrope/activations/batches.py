@@ -43,24 +43,29 @@ class Batches:
         seed: int,
         device: torch.device,
         least_rows: int = 1,
+        window_rows: int | None = None,
+        first: Cursor = Cursor(),
     ) -> None:
+        """`window_rows` is the size of the shuffle buffer, unless `least_rows` is more."""
         self.source, self.batch_size, self.steps, self.seed = source, batch_size, steps, seed
-        window_steps = max(
-            min(WINDOW_BYTES // (4 * source.d), WINDOW_ROWS) // batch_size, -(-least_rows // batch_size)
-        )
-        self.window_rows = min(window_steps, steps) * batch_size
-        self._window = torch.empty(self.window_rows, source.d, device=device)
+        self.first, columns = first, source.layout.columns
+        window_rows = window_rows or min(WINDOW_BYTES // (4 * columns), WINDOW_ROWS)
+        window_steps = max(window_rows // batch_size, -(-least_rows // batch_size))
+        self.window_rows = min(window_steps, steps - first.step) * batch_size
+        self._window = torch.empty(self.window_rows, columns, device=device)
         self.on_fill: Callable[[int, int], None] = lambda _filled, _wanted: None
         self._filled = 0
         self.start: Cursor | None = None  # of the window that is held
-        self.end = Cursor()
+        self.end = first
         self._chunks: Iterator[Chunk] | None = None
         self._begun: Chunk | None = None
 
     def first_window(self) -> Iterator[Tensor]:
         """The first window's batches, over and over."""
         while True:
-            yield from itertools.islice(self.read(Cursor(), 0), self.window_rows // self.batch_size)
+            yield from itertools.islice(
+                self.read(self.first, self.first.step), self.window_rows // self.batch_size
+            )
 
     def read(self, cursor: Cursor, step: int) -> Iterator[Tensor]:
         """Batches from `step` on. `cursor` is a value that `start` had at or before that step."""

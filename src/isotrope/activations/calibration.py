@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from isotrope.activations.exclusion import Exclusion
+from isotrope.activations.hooked_model import HookedModel
 from isotrope.activations.mixed_precision import FLOAT32, Precision
-from isotrope.activations.tap import Tap
 from isotrope.whitening import Moments, Whitener
 
 # The promise is 3%. The rest is a margin for text unlike the sample.
@@ -25,10 +25,10 @@ class Calibration:
     median_norm: float
     precision: str
     error: float  # median, after whitening, against float32
-    halves_suffice: bool  # whether the error stays within the limit when stored as float16
+    float16_suffices: bool  # whether the error stays within the limit when stored as float16
 
 
-def to_halves(x: Tensor) -> tuple[Tensor, float]:
+def to_float16(x: Tensor) -> tuple[Tensor, float]:
     """x as float16 times a power of two, chosen so that nothing overflows."""
     low, high = torch.aminmax(x)
     scale = 2.0 ** (math.frexp(max(-float(low), float(high)))[1] - 15)
@@ -41,29 +41,27 @@ def whitened_error(x: Tensor, exact: Tensor, whitener: Whitener) -> float:
 
 
 def calibrate(
-    tap: Tap, contexts: Tensor, max_norm_ratio: float | None, ladder: Sequence[Precision] | None
+    hooked: HookedModel, contexts: Tensor, max_norm_ratio: float | None, ladder: Sequence[Precision] | None
 ) -> Calibration:
-    """Leaves the tap in the first precision of `ladder` that suffices. None rules out all 16-bit numbers."""
-    tap.use(FLOAT32)
-    d = tap.read(contexts[:1, :2]).shape[-1]
-    rows = math.ceil(1.1 * max(SAMPLE_TOKENS, TOKENS_PER_DIMENSION * d) / contexts.shape[1])
-    tokens = contexts[:rows].to(tap.device)
-    exact = tap.read(tokens)
-    exclusion = Exclusion.calibrated(
-        exact, tokens, tuple(sorted(set(tap.vocabulary.special))), max_norm_ratio, tap.input_columns
-    )
-    kept, _ = exclusion.apply(exact, tokens)
+    """Finds the first precision of `ladder` that suffices. None rules out all 16-bit numbers."""
+    hooked.use(FLOAT32)
+    layout, special = hooked.layout, tuple(sorted(set(hooked.files.vocabulary.special)))
+    rows = math.ceil(1.1 * max(SAMPLE_TOKENS, TOKENS_PER_DIMENSION * layout.columns) / contexts.shape[1])
+    tokens = contexts[:rows].to(hooked.device)
+    exact = hooked.read(tokens)
+    exclusion = Exclusion.calibrated(layout.targets(exact), tokens, special, max_norm_ratio)
+    kept, _ = exclusion.apply(exact, tokens, layout)
     exact = exact[kept]
-    median = float(exact[:, tap.input_columns :].norm(dim=1).median())
-    if ladder is None or len(exact) < 2 * d:
-        return Calibration(exclusion, median, FLOAT32.name, 0.0, halves_suffice=False)
+    median = float(layout.targets(exact).norm(dim=1).median())
+    if ladder is None or len(exact) < 2 * layout.columns:
+        return Calibration(exclusion, median, FLOAT32.name, 0.0, float16_suffices=False)
     whitener = Whitener.pca(Moments.of([exact]))
     for precision in [*ladder, FLOAT32]:
-        tap.use(precision)
-        x = exact if precision is FLOAT32 else tap.read(tokens)[kept]
+        hooked.use(precision)
+        x = exact if precision is FLOAT32 else hooked.read(tokens)[kept]
         error = whitened_error(x, exact, whitener)
         if error <= ERROR_LIMIT and x.isfinite().all():
             break
-    halves, scale = to_halves(x)
-    stored_error = whitened_error(halves.float() * scale, exact, whitener)
+    stored, scale = to_float16(x)
+    stored_error = whitened_error(stored.float() * scale, exact, whitener)
     return Calibration(exclusion, median, precision.name, error, stored_error <= ERROR_LIMIT)

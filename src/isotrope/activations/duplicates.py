@@ -1,17 +1,26 @@
 """Held-out rows, known by their content, so that no copy of one is trained on."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from isotrope.errors import InputError
+from isotrope.text.pieces import key_of_bytes
 
 # Of the training rows, at most this share is given up as copies of held-out ones.
 MOST_GIVEN_UP = 0.1
+# An SAE records about this many of the rows that it was trained on, in 16 MB.
+MOST_RECORDED = 2**21
 
 
 def row_keys(rows: Tensor) -> Tensor:
     bits = rows.contiguous().view(torch.int32).cpu().long()
     return (bits * torch.randint(2**62, bits.shape[1:], generator=torch.Generator().manual_seed(0))).sum(1)
+
+
+def as_documents(rows: Tensor) -> np.ndarray:
+    """Keys under which an SAE records rows that are from no documents. They may never change."""
+    return np.array([key_of_bytes(row.data) for row in rows.cpu().contiguous().numpy()], np.int64)
 
 
 def _sums(rows: Tensor) -> Tensor:

@@ -1,13 +1,14 @@
 """The one rule for which tokens whitening, training and evaluation leave out."""
 
 import math
-from dataclasses import astuple, dataclass
-from typing import Self
+from dataclasses import asdict, astuple, dataclass
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from isotrope.errors import InputError
+from isotrope.layout import Layout
 
 # Attention sinks lie above this multiple of the median norm wherever they hold much of the variance.
 SINK_RATIO = 3.0
@@ -35,37 +36,37 @@ class TokenCounts:
 class Exclusion:
     special_ids: tuple[int, ...] = ()
     max_norm: float | None = None
-    # In a transcoder's rows, the module's input. It is usually normalised, so only the output's norm counts.
-    input_columns: int = 0
 
     @classmethod
     def calibrated(
-        cls,
-        x: Tensor,
-        tokens: Tensor | None,
-        special_ids: tuple[int, ...],
-        ratio: float | None,
-        input_columns: int = 0,
+        cls, x: Tensor, tokens: Tensor | None, special_ids: tuple[int, ...], ratio: float | None
     ) -> Self:
-        """Fix the limit on a sample, so that it does not vary by batch. `ratio` is --max-norm-ratio."""
-        ordinary, _ = cls(special_ids, None, input_columns).apply(x, tokens)
+        """Fix the limit on a sample of targets, so that it does not vary by batch. `ratio` is the option."""
+        ordinary, _ = cls(special_ids).apply(x, tokens)
         if not ordinary.any():
             raise InputError("the data holds nothing but padding and special tokens")
-        rows = x[..., input_columns:][ordinary]
         if ratio is None:
-            return cls(special_ids, _sink_limit(rows, from_model=tokens is not None), input_columns)
-        limit = ratio * float(_norms(rows).median()) if math.isfinite(ratio) else None
-        return cls(special_ids, limit, input_columns)
+            return cls(special_ids, _sink_limit(x[ordinary], from_model=tokens is not None))
+        return cls(special_ids, ratio * float(_norms(x[ordinary]).median()) if math.isfinite(ratio) else None)
 
-    def apply(self, x: Tensor, tokens: Tensor | None = None) -> tuple[Tensor, TokenCounts]:
+    def apply(
+        self, x: Tensor, tokens: Tensor | None = None, layout: Layout | None = None
+    ) -> tuple[Tensor, TokenCounts]:
         """Which rows of x [..., d] are kept. Where there are no token ids, all-zero rows are padding."""
-        norms = _norms(x[..., self.input_columns :])
-        if not (norms + _norms(x[..., : self.input_columns])).isfinite().all():
+        norms = _norms(x)
+        if not norms.isfinite().all():
             raise InputError("the activations hold NaN or infinite values, or values too large to square")
+        # A module's input is usually normalised, so only the norm of what is predicted counts.
+        if layout and layout.transcodes:
+            norms = _norms(layout.targets(x))
         special = norms == 0 if tokens is None else torch.isin(tokens, tokens.new_tensor(self.special_ids))
         high = (norms > (self.max_norm or math.inf)) & ~special
         kept = ~(special | high)
         return kept, TokenCounts(*torch.stack([kept, special, high]).flatten(1).sum(1).tolist())
+
+    def stored(self, layout: Layout) -> dict[str, Any]:
+        """As stores and SAEs keep it."""
+        return asdict(self) | {"input_columns": layout.predicts[0].start}
 
 
 def _sink_limit(rows: Tensor, from_model: bool) -> float:

@@ -1,6 +1,7 @@
 """The user's own activations, as an iterable of batches."""
 
 import itertools
+from array import array
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
 from isotrope.activations.arrays import as_rows, in_memory
-from isotrope.activations.duplicates import row_keys
+from isotrope.activations.duplicates import MOST_RECORDED, as_documents, row_keys
 from isotrope.activations.from_arrays import OwnRows
 from isotrope.activations.source import Chunk
 from isotrope.config import TrainConfig
@@ -74,18 +75,18 @@ class IterableSource(OwnRows):
             self._batches, stream = batches, itertools.chain([first[wanted:]], stream)
             self._leading_rows = 0 if self._is_version_1 else wanted
         self._position, self._numbered = 0, enumerate(self._epochs(stream))
-        self._fixes_examples = bool(examples)
+        self._fixes_examples, self._keys = bool(examples), array("q")
 
     def _read(self, batches: Iterable[Any]) -> Iterator[Tensor]:
         for batch in batches:
             # A DataLoader over a TensorDataset wraps each batch in a list.
             batch = batch[0] if isinstance(batch, list | tuple) and len(batch) == 1 else batch
-            array = in_memory(as_rows(batch, "each batch"))
-            self._columns = self._columns or array.shape[1]
-            if array.shape[1] != self._columns:
-                raise InputError(f"a batch has {array.shape[1]} columns, but the first had {self._columns}")
+            rows = in_memory(as_rows(batch, "each batch"))
+            self._columns = self._columns or rows.shape[1]
+            if rows.shape[1] != self._columns:
+                raise InputError(f"a batch has {rows.shape[1]} columns, but the first had {self._columns}")
             # Copied, because a generator may reuse its buffer.
-            yield array.read(0, array.shape[0]).clone()
+            yield rows.read(0, rows.shape[0]).clone()
 
     def _epochs(self, first: Iterator[Tensor]) -> Iterator[Chunk]:
         for rows in first:
@@ -104,8 +105,13 @@ class IterableSource(OwnRows):
             raise InputError("an iterable cannot be rewound this far; lower whitener_tokens, or pass arrays")
         for number, chunk in self._numbered:
             self._position = number + 1
+            if not chunk.epoch and len(self._keys) < MOST_RECORDED:
+                self._keys.extend(as_documents(chunk.rows).tolist())
             if number >= start and (number - start) % stride == 0:
                 yield chunk
+
+    def training_documents(self) -> np.ndarray:
+        return np.array(self._keys, np.int64)
 
     def identity(self, recorded: Any) -> dict[str, Any]:
         """That which a folder has recorded, if these rows differ from it only as they do from themselves."""

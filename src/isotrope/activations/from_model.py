@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from isotrope.activations.calibration import calibrate
+from isotrope.activations.hook_points import find_hook_point
+from isotrope.activations.hooked_model import HookedModel
 from isotrope.activations.mixed_precision import PRECISIONS, Precision, reduced_precisions
-from isotrope.activations.models import model_identity
+from isotrope.activations.models import ModelFiles, model_identity
 from isotrope.activations.prefetch import depth_for, prefetched
-from isotrope.activations.sites import find_site
 from isotrope.activations.source import Chunk, Provenance
-from isotrope.activations.tap import Tap
 from isotrope.config import ModelOptions, SourceOptions
 from isotrope.devices import use_device
 from isotrope.errors import InputError
@@ -41,20 +41,21 @@ def text_identity(options: ModelOptions) -> dict[str, Any]:
     return {"model": model_identity(options.model or ""), "data": documents_of(options).identity()}
 
 
-def open_model_and_text(options: SourceOptions) -> tuple[Tap, Contexts]:
+def open_model_and_text(options: SourceOptions) -> tuple[HookedModel, Contexts]:
     """The model's weights are not loaded yet, so that mistakes show quickly."""
     if options.model is None or options.layer is None:
         raise InputError("give --model and --layer")
     documents = documents_of(options)
-    tap = Tap(options.model, options.layer, use_device(options.device), options.revision, options.transcode)
-    length = options.context or min(DEFAULT_CONTEXT, tap.longest)
-    tap.check_context(length)
+    files = ModelFiles(options.model, options.revision)
+    hooked = HookedModel(files, options.layer, use_device(options.device), options.transcode)
+    length = options.context or min(DEFAULT_CONTEXT, files.longest)
+    files.check_context(length)
     # At most a tenth of the text is held out, and a token takes at least a byte.
     most = sum(file.stat().st_size for file in documents.files) // 10 or options.held_out_tokens
-    d = tap.files.skeleton.get_input_embeddings().weight.shape[1]
+    d = files.skeleton.get_input_embeddings().weight.shape[1]
     check_memory(torch.device("cpu"), 8 * d * min(options.held_out_tokens, most), "--held-out-tokens")
     kind = ContextsV1 if options.data_version == 1 else Contexts
-    return tap, kind(documents, tap.vocabulary, length, options.held_out_tokens, options.seed)
+    return hooked, kind(documents, files.vocabulary, length, options.held_out_tokens, options.seed)
 
 
 class ModelSource:
@@ -63,11 +64,11 @@ class ModelSource:
     def __init__(
         self,
         options: SourceOptions,
-        opened: tuple[Tap, Contexts] | None = None,
+        opened: tuple[HookedModel, Contexts] | None = None,
         ladder: list[Precision] | None = None,
     ) -> None:
-        """`opened` and `ladder` stand in for the tap, text and precisions that the options lead to."""
-        self.tap, self.contexts = opened or open_model_and_text(options)
+        """`opened` and `ladder` stand in for the model, text and precisions that the options lead to."""
+        self.hooked, self.contexts = opened or open_model_and_text(options)
         documents, length = self.contexts.documents, self.contexts.length
         # Shuffled, so that its first rows are a fair sample.
         held_out = self.contexts.held_out(length)
@@ -78,25 +79,25 @@ class ModelSource:
             note(
                 f"{documents.name} has too few documents to hold one out, so their last tenths are held out."
             )
-        ladder = reduced_precisions(self.tap.device, options.precision) if ladder is None else ladder
+        ladder = reduced_precisions(self.hooked.device, options.precision) if ladder is None else ladder
         # All measure, since all have to load the model anyway, and the leader's result holds.
-        measure = partial(calibrate, self.tap, self.held_out_contexts(), options.max_norm_ratio, ladder)
+        measure = partial(calibrate, self.hooked, self.held_out_contexts(), options.max_norm_ratio, ladder)
         self.calibration = world().each(measure)[0]
-        self.tap.use(PRECISIONS[self.calibration.precision])
-        self.exclusion = self.calibration.exclusion
-        self.d = self.tap.read(self.held_out_contexts()[:1, :2]).shape[-1]
+        self.hooked.use(PRECISIONS[self.calibration.precision])
+        self.exclusion = self.hooked.exclusion = self.calibration.exclusion
+        self.layout = self.hooked.layout
         self.provenance = Provenance(
-            model=self.tap.files.name,
-            revision=self.tap.files.revision,
-            model_content=self.tap.files.content,
-            module=self.tap.site.module,
-            hook_name=self.tap.site.hook_name,
+            model=self.hooked.files.name,
+            revision=self.hooked.files.revision,
+            model_content=self.hooked.files.content,
+            module=self.hooked.point.module,
+            hook_name=self.hooked.point.hook_name,
             context=length,
             data=documents.short_name,
             data_version=options.data_version,
             precision=self.calibration.precision,
             precision_error=self.calibration.error,
-            input_hook_name=self.tap.site.input_hook_name if options.transcode else None,
+            input_hook_name=self.hooked.point.input_hook_name if options.transcode else None,
         )
         self._rows_per_chunk = max(CHUNK_TOKENS // length, 1)
 
@@ -113,8 +114,8 @@ class ModelSource:
                 yield torch.from_numpy(np.stack(group)), epoch
 
     def _chunk(self, tokens: Tensor, epoch: int) -> Chunk:
-        x = self.tap.read(tokens)
-        kept, counts = self.exclusion.apply(x, tokens.to(x.device))
+        x = self.hooked.read(tokens)
+        kept, counts = self.hooked.kept(x, tokens)
         return Chunk(x[kept], counts, epoch)
 
     def held_out_contexts(self) -> Tensor:
@@ -123,8 +124,8 @@ class ModelSource:
     def held_out_chunks(self) -> Iterator[Tensor]:
         kept = []
         for tokens in self.held_out_contexts().split(self._rows_per_chunk):
-            x = self.tap.read(tokens)
-            kept.append(self.exclusion.apply(x, tokens.to(x.device))[0])
+            x = self.hooked.read(tokens)
+            kept.append(self.hooked.kept(x, tokens)[0])
             yield x[kept[-1]].cpu()
         self._held_out_kept = kept
 
@@ -142,13 +143,16 @@ class ModelSource:
 
 def sources_side_by_side(layers: Sequence[SourceOptions]) -> list[ModelSource]:
     """Sources that differ in their layer only. They share the model, and so one precision that suits all."""
-    tap, contexts = open_model_and_text(layers[0])
+    hooked, contexts = open_model_and_text(layers[0])
     for each in layers:
-        find_site(tap.files.skeleton, each.layer or 0, each.transcode)
-    taps = [tap, *(tap.beside(each.layer or 0) for each in layers[1:])]
-    ladder = reduced_precisions(tap.device, layers[0].precision)
+        find_hook_point(hooked.files.skeleton, each.layer or 0, each.transcode)
+    hooked_models = [hooked, *(hooked.beside(each.layer or 0) for each in layers[1:])]
+    ladder = reduced_precisions(hooked.device, layers[0].precision)
     while True:
-        sources = [ModelSource(each, (own, contexts), ladder) for each, own in zip(layers, taps, strict=True)]
+        sources = [
+            ModelSource(each, (own, contexts), ladder)
+            for each, own in zip(layers, hooked_models, strict=True)
+        ]
         if len({source.calibration.precision for source in sources}) == 1 or not ladder:
             return sources
         ladder = ladder[1:]

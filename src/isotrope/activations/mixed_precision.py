@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from isotrope.devices import fast_dtype
-from isotrope.kernels.product import linear, packed
+from isotrope.kernels.matmul import linear, packed
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def reduced_precisions(device: torch.device, option: str) -> list[Precision] | N
     return [each for each in _REDUCED if each.other in fast]
 
 
-class Product(nn.Module):
+class MixedLinear(nn.Module):
     """A linear layer whose product may run in 16 bits, with the output widened before the bias is added."""
 
     stored: Tensor
@@ -50,11 +50,11 @@ class Product(nn.Module):
         super().__init__()
         self.out_features, self.in_features = weight.shape
         # Most checkpoints hold 16-bit weights, which need no more room than that.
-        halves = (weight.to(dtype) for dtype in (torch.bfloat16, torch.float16))
+        narrow = (weight.to(dtype) for dtype in (torch.bfloat16, torch.float16))
         self.register_buffer(
             "stored",
             next(
-                (half for half in halves if (half[:8] == weight[:8]).all() and (half == weight).all()), weight
+                (each for each in narrow if (each[:8] == weight[:8]).all() and (each == weight).all()), weight
             ),
         )
         self.bias = bias
@@ -83,14 +83,14 @@ class Product(nn.Module):
 
 
 def swap_layers(model: nn.Module) -> None:
-    """Put a `Product` in the place of every linear layer."""
+    """Put a `MixedLinear` in the place of every linear layer."""
     for name in [name for name, _ in model.named_modules()]:
         module = model.get_submodule(name)
         if type(module) is nn.Linear:
-            model.set_submodule(name, Product(module.weight.detach(), module.bias))
+            model.set_submodule(name, MixedLinear(module.weight.detach(), module.bias))
         elif type(module).__name__ == "Conv1D":  # GPT-2's transposed linear layer
             model.set_submodule(
-                name, Product(module.get_parameter("weight").detach().T, module.get_parameter("bias"))
+                name, MixedLinear(module.get_parameter("weight").detach().T, module.get_parameter("bias"))
             )
         elif type(module).__name__ == "NewGELUActivation":  # the same function, in one pass instead of eight
             model.set_submodule(name, nn.GELU(approximate="tanh"))
@@ -98,7 +98,7 @@ def swap_layers(model: nn.Module) -> None:
 
 def set_precision(blocks: nn.Module, precision: Precision) -> None:
     for name, module in blocks.named_modules():
-        if isinstance(module, Product):
+        if isinstance(module, MixedLinear):
             module.use(
                 precision.attention if "attn" in name or "attention" in name else precision.other,
                 widens=not name.endswith(_INTO_MLP),

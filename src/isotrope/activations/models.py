@@ -12,12 +12,15 @@ from huggingface_hub import try_to_load_from_cache
 from isotrope.errors import InputError, explained
 from isotrope.fingerprints import fingerprint
 from isotrope.paths import expanded
+from isotrope.text.vocabulary import Vocabulary
 
 
 def model_identity(name: str) -> Any:
     """A Hub id, or the content of a folder."""
     folder = expanded(name)
     if not folder.is_dir():
+        if folder.is_absolute() or name.startswith("."):
+            raise InputError(f"cannot load the model '{name}': there is no such folder")
         return name
     return {
         "content": fingerprint(
@@ -47,6 +50,19 @@ class ModelFiles:
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, **self._options)
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
             raise InputError(f"the model '{name}' comes without a tokenizer")
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.tokenizer, self.skeleton.get_input_embeddings().weight.shape[0])
+
+    @property
+    def longest(self) -> int:
+        """The longest context that the model takes."""
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None) or 2**31
+
+    def check_context(self, length: int) -> None:
+        if length > self.longest:
+            raise InputError(f"--context {length} is above the model's limit, {self.longest}")
 
     @property
     def revision(self) -> str | None:

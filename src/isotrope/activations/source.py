@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from isotrope.activations.exclusion import Exclusion, TokenCounts
+from isotrope.layout import Layout
 from isotrope.text.held_out import TrainedOn
 from isotrope.world import world
 
@@ -28,6 +29,7 @@ class Provenance:
     precision: str | None = None
     precision_error: float | None = None
     input_hook_name: str | None = None  # for a transcoder
+    held_out_rows: int | None = None  # of the user's own arrays
     data_version: int = 2  # as the option
     synthetic: dict[str, Any] | None = None  # the options and seed of data with known features
 
@@ -38,21 +40,10 @@ class Chunk(NamedTuple):
     epoch: int
 
 
-class WithoutText:
-    """For a source that does not come from a model."""
-
-    def held_out_contexts(self) -> None:
-        return None
-
-    def held_out_documents(self) -> None:
-        return None
-
-    def training_documents(self) -> None:
-        return None
-
-
 class Source(Protocol):
-    d: int  # columns; for a transcoder, the input's and then the output's
+    """A source that inherits from this gets the methods that say nothing is known."""
+
+    layout: Layout
     provenance: Provenance
     exclusion: Exclusion
     size: int | None  # training rows in one pass, if known
@@ -65,12 +56,15 @@ class Source(Protocol):
 
     def held_out_contexts(self) -> Tensor | None:
         """The token ids behind them, if they came from a model."""
+        return None
 
-    def held_out_documents(self) -> tuple[Tensor, Tensor] | None:
+    def held_out_documents(self) -> tuple[Tensor, Tensor | None] | None:
         """The key of the document of each of those rows, and of each of those tokens, if known."""
+        return None
 
     def training_documents(self) -> np.ndarray | None:
         """The keys of the documents behind this process's chunks so far, if known."""
+        return None
 
 
 def training_documents(source: Source) -> np.ndarray | None:

@@ -1,6 +1,6 @@
 """The sharded store that `collect` writes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from isotrope.activations.arrays import ROW_CHECKSUMS, Blocks, on_disk, row_checksums
-from isotrope.activations.calibration import to_halves
+from isotrope.activations.calibration import to_float16
 from isotrope.activations.exclusion import Exclusion, TokenCounts
 from isotrope.activations.source import Chunk, Provenance
 from isotrope.errors import InputError
 from isotrope.fingerprints import sampled_fingerprint
+from isotrope.layout import Layout
 from isotrope.migrations import read_record
-from isotrope.paths import found_again
+from isotrope.paths import expanded, found_again
 from isotrope.storage import digest, entries_of
 from isotrope.tensor_files import read_notes, read_tensors, write_tensors
 from isotrope.text.held_out import read_document_keys
@@ -23,12 +24,17 @@ RECORD = "store.json"
 HELD_OUT = "held-out.safetensors"
 
 
+def store_in(names: Sequence[str]) -> Path | None:
+    """The folder, if that is all that --activations names and `collect` wrote it."""
+    return folder if len(names) == 1 and ((folder := expanded(names[0])) / RECORD).exists() else None
+
+
 def shard_path(folder: Path, number: int) -> Path:
     return folder / f"shard-{number:06d}.safetensors"
 
 
-def write_shard(path: Path, rows: Tensor, halves: bool, **others: Tensor) -> None:
-    values, scale = to_halves(rows) if halves and len(rows) else (rows, 1.0)
+def write_shard(path: Path, rows: Tensor, as_float16: bool, **others: Tensor) -> None:
+    values, scale = to_float16(rows) if as_float16 and len(rows) else (rows, 1.0)
     values = values.cpu().contiguous()
     checksums = torch.tensor(row_checksums(values), dtype=torch.int64)
     write_tensors(path, {"activations": values, ROW_CHECKSUMS: checksums, **others}, scale=scale)
@@ -47,12 +53,12 @@ class Store:
             moved = {"model": model, "data_version": record["settings"]["data_version"]}
             self.provenance = Provenance(**record["provenance"] | moved)
             rule = record["exclusion"]
-            self.exclusion = Exclusion(**rule | {"special_ids": tuple(rule["special_ids"])})
+            self.exclusion = Exclusion(tuple(rule["special_ids"]), rule["max_norm"])
             self.counts, self.options = TokenCounts(**record["counts"]), {**record["config"]}
             self._shards = [shard_path(folder, number) for number in range(record["shards"])]
             self.blocks = Blocks(list(map(on_disk, self._shards)))
+            self.layout = Layout.of(self.blocks.d, rule.get("input_columns", 0))
         self._held_out = on_disk(folder / HELD_OUT)
-        self.d = self.blocks.d
         self.size: int | None = self.blocks.rows
 
     def fingerprint(self) -> str:

@@ -52,12 +52,12 @@ class Observations:
             self._add(*part)
 
     def _add(self, tokens: Tensor, x: Tensor, kept: Tensor) -> None:
-        code = self.sae.encode(self.sae.sides(x)[0], sparse=True)
+        code = self.sae.encode(self.sae.layout.inputs(x), sparse=True)
         code = code.with_values(code.values * kept.flatten()[code.tokens()])
         self.tokens_seen += int(kept.sum())
-        if not (fired := code.values > 0).any():
+        if not (fired := code.values != 0).any():
             return
-        values, bins = code.values[fired], self.histogram.shape[1]
+        values, bins = code.values[fired].abs(), self.histogram.shape[1]
         self.first_edge = self.first_edge or 2.0 ** (round(math.log2(values.median())) - OCTAVES)
         places = ((values / self.first_edge).log2() * BINS_PER_OCTAVE).clamp(0, bins - 1).long()
         self.histogram.view(-1).index_add_(

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from isotrope.activations.tap import Tap
+from isotrope.activations.hooked_model import HookedModel
 from isotrope.browser.observations import BEFORE, BINS_PER_OCTAVE, Examples, Observations
 from isotrope.browser.relations import nearest, promoted
 from isotrope.storage import stamped, write_text
@@ -73,19 +73,21 @@ def _write_script(path: Path, function: str, content: Any) -> None:
     write_text(path, f"{function}({text});\n")
 
 
-def write_site(out: Path, names: Sequence[str], observed: Sequence[Observations], tap: Tap) -> None:
+def write_site(
+    out: Path, names: Sequence[str], observed: Sequence[Observations], hooked: HookedModel
+) -> None:
     (out / "data").mkdir(exist_ok=True)
-    speller, saes = _Speller(tap.files.tokenizer), []
+    speller, saes = _Speller(hooked.files.tokenizer), []
     for number, (name, seen) in enumerate(zip(names, observed, strict=True)):
         match = nearest(seen.sae, observed[1 - number].sae, 1) if len(observed) == 2 else None
         saes.append(
             {
                 "name": name,
-                "latents": _write_latents(out / "data", number, seen, speller, tap.model),
+                "latents": _write_latents(out / "data", number, seen, speller, hooked.model),
                 "match": match and [[i, _short(c)] for (i,), (c,) in zip(*match, strict=True)],
             }
         )
-    place = f"{Path(tap.files.name).name}, {tap.site.module}"
+    place = f"{Path(hooked.files.name).name}, {hooked.point.module}"
     index = {"place": place, "tokens": observed[0].tokens_seen, "perFile": LATENTS_PER_FILE, "saes": saes}
     _write_script(out / "data" / "index.js", "receiveIndex", stamped(index))
     for file in Path(__file__).with_name("page").iterdir():

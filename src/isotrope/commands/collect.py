@@ -31,7 +31,7 @@ class Stores(dict[Any, Store]):
 
 
 def collect(config: CollectConfig | None = None, /, **options: Any) -> Any:
-    """Store activations for `train(activations=...)`. The options are those of `CollectConfig`.
+    """Store activations for `train(activations=...)`.
 
     Returns the `Store`; for several layers, a dict of them by layer.
     """
@@ -63,27 +63,29 @@ class _Writer:
 
     def __init__(self, folder: JobFolder, source: ModelSource, tokens: int) -> None:
         self.folder, self.source, self.tokens = folder, source, tokens
-        self.halves = source.calibration.halves_suffice
+        self.as_float16 = source.calibration.float16_suffices
 
     def bytes_missing(self) -> int:
         stored = self.folder.record.get("counts", {}).get("kept", 0)
-        return (self.tokens - stored) * self.source.d * (2 if self.halves else 4)
+        return (self.tokens - stored) * self.source.layout.columns * (2 if self.as_float16 else 4)
 
     def begin(self, config: CollectConfig) -> None:
         if not self.folder.record:
             description: dict[str, Any] = {
                 "provenance": asdict(self.source.provenance),
-                "exclusion": asdict(self.source.exclusion),
+                "exclusion": self.source.exclusion.stored(self.source.layout),
             }
             description["model_folder"] = whereabouts(self.source.provenance.model, self.folder.path)
-            self.folder.update(config=config.as_json(), **description, shards=0, chunks=0, counts={})
+            self.folder.update(
+                **config.for_record(self.folder.path), **description, shards=0, chunks=0, counts={}
+            )
         elif self.source.provenance.precision_error > self.folder.record["provenance"]["precision_error"]:
             # Continued on other hardware, a store is as good as its worst part.
             self.folder.update(provenance=asdict(self.source.provenance))
         self.counts, self.chunk = TokenCounts(**self.folder.record["counts"]), self.folder.record["chunks"]
         self.done = self.counts.kept == self.tokens
         self._chunks = shared_chunks(
-            partial(self.source.chunks, epochs=1), self.chunk, self.source.tap.device
+            partial(self.source.chunks, epochs=1), self.chunk, self.source.hooked.device
         )
         self._shard: list[Tensor] = []
 
@@ -100,7 +102,9 @@ class _Writer:
         if self._shard and (self.done or sum(rows.nbytes for rows in self._shard) >= SHARD_BYTES):
             number = self.folder.record["shards"]
             self.folder.world.by_leader(
-                lambda: write_shard(shard_path(self.folder.path, number), torch.cat(self._shard), self.halves)
+                lambda: write_shard(
+                    shard_path(self.folder.path, number), torch.cat(self._shard), self.as_float16
+                )
             )
             self.folder.update(shards=number + 1, chunks=self.chunk, counts=asdict(self.counts))
             self._shard = []
@@ -135,7 +139,7 @@ def _write_held_out(writers: list[_Writer]) -> None:
         write_shard(
             writer.folder.path / HELD_OUT,
             torch.cat(rows),
-            writer.halves,
+            writer.as_float16,
             tokens=writer.source.held_out_contexts(),
             row_documents=row_documents,
             token_documents=token_documents,

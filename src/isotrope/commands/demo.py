@@ -8,15 +8,15 @@ from isotrope.commands.train import train_many
 from isotrope.config import DemoConfig
 from isotrope.jobs import JobFolder
 from isotrope.progress import note
-from isotrope.report.scores import Evaluation
+from isotrope.reports.scores import Evaluation
 
 MODEL, LAYER = "EleutherAI/pythia-70m-deduped", 3
 STORED_TOKENS, CE_TOKENS = 500_000, 16_384
-TRAINING = {"width": 4096, "k": 32, "batch_size": 1024, "tokens": 1_000_000}
+TRAINING: dict[str, Any] = {"width": 4096, "k": 32, "batch_size": 1024, "tokens": 1_000_000}
 
 
 def demo(config: DemoConfig | None = None, /, **options: Any) -> Evaluation:
-    """Collect, train and evaluate on the bundled text. The options are those of `DemoConfig`."""
+    """Collect, train and evaluate on the bundled text."""
     config = DemoConfig.of(config, options)
     out, runtime = config.out, config.runtime
     folder = JobFolder(out, "demo.json", {"model": MODEL, **TRAINING})

@@ -6,20 +6,24 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
-from isotrope.commands.given import Given, by_name, opened
+from isotrope.commands.given import Given, LoadedSaes, by_name
 from isotrope.config import EvalConfig
 from isotrope.devices import use_device
 from isotrope.errors import InputError, explained
-from isotrope.evaluation.bench import Bench
+from isotrope.evaluation.context import EvalContext
 from isotrope.evaluation.held_out import in_groups
+from isotrope.evaluation.metrics import TASK_METRICS, check_metrics, of_tokens
 from isotrope.evaluation.recovery import is_synthetic, score_synthetic
+from isotrope.evaluation.references import Basis
 from isotrope.evaluation.saebench_tasks import saebench_tasks
-from isotrope.evaluation.scoring import PROBE_METRICS, Scores, references, score
-from isotrope.evaluation.subject import Subject, subject_of
+from isotrope.evaluation.scoring import Scores, references, score
+from isotrope.evaluation.stored import score_stored
+from isotrope.evaluation.target import EvalTarget, check_compatible, target_of
 from isotrope.evaluation.task_files import find_tasks, read_task
 from isotrope.evaluation.tasks import Task
-from isotrope.report.scores import Evaluation
+from isotrope.reports.scores import Evaluation
 from isotrope.sae import SAE
 from isotrope.storage import read_json, write_json
 from isotrope.text.contexts import Packed
@@ -30,13 +34,16 @@ from isotrope.text.held_out import TrainedOn
 def evaluate(
     saes: Given | Sequence[Given] | Mapping[str, Given], config: EvalConfig | None = None, /, **options: Any
 ) -> Evaluation:
-    """Score one SAE, several, or several by name. The options are those of `EvalConfig`."""
+    """Score one SAE, several, or several by name. `activations` may also be a tensor or an array."""
+    given = (
+        options.pop("activations") if isinstance(options.get("activations"), Tensor | np.ndarray) else None
+    )
     config = EvalConfig.of(config, options)
     if config.json_file:
         _check_output(config.json_file)
     named = by_name(saes)
     places = {name: place for place, name in enumerate(named)}
-    scored = Evaluator(config).each(named)
+    scored = Evaluator(config, activations=given).each(named)
     results = Evaluation(sorted(scored, key=lambda scores: places.get(scores.name, len(places))))
     if config.json_file:
         write_json(
@@ -53,62 +60,71 @@ class Evaluator:
         config: EvalConfig,
         contexts: Packed | None = None,
         tasks: list[Task] | None = None,
-        trained_on: Sequence[np.ndarray | None] = (),
+        trained_on: TrainedOn | None = None,
+        activations: Any = None,
     ) -> None:
-        """`contexts` and `tasks` stand in for the text and the tasks that the config names.
+        """`contexts`, `tasks` and `activations` stand in for those that the config names.
 
         `trained_on` is the documents of other SAEs that these will be compared with.
         """
-        self._trained_on = TrainedOn(trained_on)
-        self.config, self._contexts, self._tasks = config, contexts, tasks
-        self._device = use_device(config.device)
-        self._bench: Bench | None = None
-        if "core" in config.metrics and contexts is None:
+        check_metrics(config.metrics)
+        self.config, self._contexts, self._tasks, self._activations = config, contexts, tasks, activations
+        self._trained_on, self._device = trained_on or TrainedOn([]), use_device(config.device)
+        self._context: EvalContext | None = None
+        self._reads_text = activations is None and not config.activations
+        if of_tokens(config.metrics) and contexts is None and self._reads_text:
             # A missing file should show before any long work.
             Documents(config.data, config.text_column, config.split)
 
-    def each(self, saes: Mapping[str, Given]) -> Iterator[Scores]:
+    def each(self, given: Mapping[str, Given]) -> Iterator[Scores]:
         """Scores as they finish, layer by layer."""
-        subjects: dict[Subject, list[str]] = {}
+        saes, targets = LoadedSaes(given, self._device, self.config.kernels), dict[EvalTarget, list[str]]()
         documents: list[np.ndarray | None] = [self._trained_on.keys]
-        for name, given in saes.items():
-            if is_synthetic(sae := self._load(given)):
+        for name in given:
+            documents.append((sae := saes[name]).training_documents)
+            if self._reads_text and is_synthetic(sae):
                 yield score_synthetic(name, sae, self.config)
-            else:
-                subjects.setdefault(subject_of(sae, name, self.config), []).append(name)
-            # SAEs that stand side by side are scored on the same text, which none of them was trained on.
-            documents.append(sae.training_documents)
-            del sae
+            elif self._reads_text:
+                targets.setdefault(target_of(sae, name, self.config), []).append(name)
+        # SAEs that stand side by side are scored on the same text, which none of them was trained on.
         if len((trained_on := TrainedOn(documents)).keys) > len(self._trained_on.keys):
             self._trained_on = trained_on
+        if not self._reads_text:
+            yield from score_stored(
+                {name: saes[name] for name in given}, self.config, self._activations, self._trained_on
+            )
+
         with_references = set()
-        for subject, names in subjects.items():
-            bench = self._bench_for(subject)
+        for target, names in targets.items():
+            context = self._context_for(target)
             for name in names:
-                bench.check(self._load(saes[name]), name)
+                check_compatible(saes[name], name, context.hooked, self.config.transfer)
             if self._tasks is None:
                 self._tasks = load_tasks(self.config)
-            remaining = iter(names)
-            for group in in_groups(self._load(saes[name]) for name in names):
-                yield from score(bench, [(next(remaining), sae) for sae in group], self._tasks)
-            if self.config.references and (place := (subject.model, bench.tap.site)) not in with_references:
-                with_references.add(place)
-                yield from score(bench, references(bench, self._load(saes[names[0]])), self._tasks)
+            left, texts = list(names), max((len(task.texts) for task in self._tasks), default=0)
+            for group in in_groups((saes[name] for name in names), texts):
+                named: dict[str, SAE | Basis] = {left.pop(0): sae for sae in group}
+                if (
+                    self.config.references
+                    and (place := (target.model, context.hooked.point)) not in with_references
+                ):
+                    with_references.add(place)
+                    named = named | references(context, group[0]) | named
+                yield from score(context, named, self._tasks)
 
-    def _load(self, given: Given) -> SAE:
-        return opened(given, self._device, self.config.kernels)
-
-    def _bench_for(self, subject: Subject) -> Bench:
-        old = self._bench
-        if old is None or old.subject != subject or old.trained_on is not self._trained_on:
-            limits: dict[str, Any] = {"max_norm": subject.max_norm, "max_norm_ratio": subject.max_norm_ratio}
-            tap = old.tap if old and replace(old.subject, **limits) == subject else subject.tap(self._device)
-            self._bench = old = Bench(tap, subject, self.config, self._contexts, self._trained_on)
+    def _context_for(self, target: EvalTarget) -> EvalContext:
+        old = self._context
+        if old is None or old.target != target or old.trained_on is not self._trained_on:
+            limits: dict[str, Any] = {"max_norm": target.max_norm, "max_norm_ratio": target.max_norm_ratio}
+            hooked = (
+                old.hooked if old and replace(old.target, **limits) == target else target.hooked(self._device)
+            )
+            self._context = old = EvalContext(hooked, target, self.config, self._contexts, self._trained_on)
         return old
 
 
 def load_tasks(config: EvalConfig) -> list[Task]:
-    if not (metrics := set[str](config.metrics) & set(PROBE_METRICS)):
+    if not (metrics := set(config.metrics) & set(TASK_METRICS)):
         return []
     files = find_tasks(config.tasks)
     stems = [file.name.split(".")[0] for file in files]

@@ -13,7 +13,7 @@ from isotrope.jobs import check_unoccupied
 
 
 def export(sae: Given, config: ExportConfig | None = None, /, **options: Any) -> Path:
-    """The peer's loader gives the same latents and reconstruction. The options are `format` and `out`."""
+    """The peer's loader gives the same latents and reconstruction."""
     config = ExportConfig.of(config, options)
     check_unoccupied(config.out)
     sae = opened(sae)

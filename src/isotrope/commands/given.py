@@ -7,8 +7,10 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from isotrope.formats import load
+from isotrope.resources import memory_of
 from isotrope.sae import SAE
 
+KEPT_SHARE = 0.3
 Given = SAE | str | os.PathLike[str]
 
 
@@ -26,3 +28,20 @@ def opened(given: Given, device: torch.device | str = "cpu", kernels: str = "aut
     sae = copy.deepcopy(given).to(device, torch.float32) if isinstance(given, SAE) else load(given, device)
     sae.kernels = kernels
     return sae.requires_grad_(False)
+
+
+class LoadedSaes:
+    """Each is loaded once, unless memory cannot hold it beside those before it."""
+
+    def __init__(self, given: Mapping[str, Given], device: torch.device, kernels: str) -> None:
+        self._given, self._device, self._kernels = given, device, kernels
+        self._kept: dict[str, SAE] = {}
+        self._room = KEPT_SHARE * memory_of(device)
+
+    def __getitem__(self, name: str) -> SAE:
+        if name in self._kept:
+            return self._kept[name]
+        sae = opened(self._given[name], self._device, self._kernels)
+        if (size := sae.W_enc.nbytes + sae.W_dec.nbytes) <= self._room or not self._kept:
+            self._kept[name], self._room = sae, self._room - size
+        return sae

@@ -10,8 +10,8 @@ import numpy as np
 from isotrope.config import LandscapeConfig
 from isotrope.jobs import JobFolder
 from isotrope.progress import Progress
-from isotrope.report.landscape import draw
-from isotrope.report.text import aligned
+from isotrope.reports.landscape import draw
+from isotrope.reports.text import aligned
 from isotrope.simulation.claims import CLAIMS, STARTS, measure
 from isotrope.simulation.landscape import Landscape, Mixture, random_dictionary, sparse_sources
 from isotrope.storage import replacing
@@ -42,7 +42,7 @@ class LandscapeResult:
 
 
 def landscape(config: LandscapeConfig | None = None, /, **options: Any) -> LandscapeResult:
-    """The options are those of `LandscapeConfig`."""
+    """Compute and draw the paper's landscapes."""
     config = LandscapeConfig.continued(config, options)
     folder = JobFolder(config.out, "landscape.json", config.as_json(exclude={"out", "quiet"}))
     folder.require("landscapes.npz", "figure-1.png", "figure-2.png")

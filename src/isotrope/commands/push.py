@@ -11,7 +11,7 @@ from isotrope.config import PushConfig
 from isotrope.errors import InputError, explained
 from isotrope.formats import saelens
 from isotrope.formats.common import without_paths
-from isotrope.report.card import model_card
+from isotrope.reports.card import model_card
 from isotrope.sae import SAE
 from isotrope.storage import read_json
 from isotrope.training.run import RECORD

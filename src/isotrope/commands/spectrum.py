@@ -9,50 +9,51 @@ import torch
 from torch import Tensor
 
 from isotrope.activations.from_model import ModelSource, sources_side_by_side, text_identity
+from isotrope.activations.hook_points import find_hook_point
 from isotrope.activations.models import ModelFiles
-from isotrope.activations.sites import find_site
 from isotrope.activations.source import Source
-from isotrope.commands.supply import Supply
+from isotrope.commands.source_spec import SourceSpec
 from isotrope.config import Runtime, SourceOptions, SpectrumConfig, TrainConfig
 from isotrope.devices import use_device
 from isotrope.errors import InputError
 from isotrope.jobs import JobFolder
 from isotrope.paths import short_names
 from isotrope.progress import Progress
-from isotrope.report.spectra import Spectra, draw
+from isotrope.reports.spectra import Spectra, draw
 from isotrope.resources import check_memory
-from isotrope.training.recipe import check_whitener_sample
+from isotrope.training.presets import check_whitener_sample
 from isotrope.whitening import Moments
 from isotrope.whitening.spectrum import NestedSamples, Spectrum
 
 
 def spectrum(config: SpectrumConfig | None = None, /, **options: Any) -> Spectra:
-    """A `Spectrum` for each layer or store, by name. The options are those of `SpectrumConfig`."""
+    """A `Spectrum` for each layer or store, by name."""
     config = SpectrumConfig.continued(config, options)
     shared = config.model_dump(include=set(SourceOptions.model_fields), exclude_unset=True)
-    supplies = {
-        name: Supply(TrainConfig.of(shared, {"activations": path, "out": ""}))
+    specs = {
+        name: SourceSpec(TrainConfig.of(shared, {"activations": path, "out": ""}))
         for name, path in zip(short_names(list(config.activations)), config.activations, strict=True)
     }
-    identity = {"activations": {"content": [each.identity() for each in supplies.values()]}}
+    identity = {"activations": {"content": [each.identity() for each in specs.values()]}}
     settings = config.as_json(exclude={"out", *Runtime.model_fields})
     folder = JobFolder(
         config.out,
         "spectrum.json",
-        settings | (identity if supplies else text_identity(config)),
+        settings | (identity if specs else text_identity(config)),
         config.defaults(),
     )
     folder.require("spectrum.png")
     if not folder.finished:
-        sources = {name: each.open() for name, each in supplies.items()} or _layers(config, shared)
-        if any(source.exclusion.input_columns for source in sources.values()):
+        sources = {name: each.open() for name, each in specs.items()} or _layers(config, shared)
+        if any(source.layout.transcodes for source in sources.values()):
             raise InputError(
                 "a spectrum is of one module's output, but a store was collected with --transcode"
             )
         with folder.claimed():
             spectra = dict(zip(sources, _measure(list(sources.values()), config), strict=True))
             folder.update(
-                config=config.as_json(), spectra={name: asdict(each) for name, each in spectra.items()}
+                **config.for_record(config.out),
+                spectra={name: asdict(each) for name, each in spectra.items()},
             )
             draw(config.out / "spectrum.png", spectra)
             folder.update(finished=True)
@@ -63,7 +64,7 @@ def _layers(config: SpectrumConfig, shared: dict[str, Any]) -> dict[str, Source]
     layers: Any = config.layer if isinstance(config.layer, tuple) else [config.layer]
     if config.layer in (None, ()):
         model = ModelFiles(config.model or "", config.revision).skeleton
-        layers = range(len(model.get_submodule(find_site(model, 0).blocks)))
+        layers = range(len(model.get_submodule(find_hook_point(model, 0).blocks)))
     named = {f"layer {layer}": SourceOptions.of(shared, {"layer": layer}) for layer in layers}
     return dict(zip(named, sources_side_by_side(list(named.values())), strict=True))
 
@@ -72,10 +73,12 @@ def _measure(sources: list[Source], config: SpectrumConfig) -> list[Spectrum]:
     """The sources advance together, so that layers of one model share its passes."""
     device = use_device(config.device)
     samples = [
-        NestedSamples(min(config.tokens, each.size or config.tokens), each.d, config.seed) for each in sources
+        NestedSamples(min(config.tokens, each.size or config.tokens), each.layout.columns, config.seed)
+        for each in sources
     ]
     needed = (
-        8 * source.d**2 * (sample.halvings + 2) for source, sample in zip(sources, samples, strict=True)
+        8 * source.layout.columns**2 * (sample.halvings + 2)
+        for source, sample in zip(sources, samples, strict=True)
     )
     check_memory(torch.device("cpu"), sum(needed))
     streams = (
@@ -97,7 +100,7 @@ def _measure(sources: list[Source], config: SpectrumConfig) -> list[Spectrum]:
         for i, rows in ((i, rows) for i, rows in enumerate(parts) if rows is not None and len(rows)):
             held_out[i] = held_out[i] + Moments.of([rows]) if i in held_out else Moments.of([rows])
     for source, sample in zip(sources, samples, strict=True):
-        check_whitener_sample(sample.seen, source.d)
+        check_whitener_sample(sample.seen, source.layout.columns)
     return [Spectrum.of(sample.moments(), held_out[i]) for i, sample in enumerate(samples)]
 
 

@@ -2,19 +2,19 @@
 
 import gc
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
-from functools import cache, partial
-from pathlib import Path
+from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
 
-from isotrope.activations.batches import WINDOW_BYTES, Batches
+from isotrope.activations.batches import WINDOW_BYTES, Batches, Cursor
 from isotrope.activations.exclusion import TokenCounts
 from isotrope.activations.from_iterables import IterableSource
 from isotrope.activations.source import Source
 from isotrope.activations.store import Store
-from isotrope.commands.supply import Supply, closing_for, is_paths
+from isotrope.architectures import architecture_for
+from isotrope.commands.source_spec import SourceSpec, end_to_end_for, is_paths
 from isotrope.config import INCIDENTAL, MODEL_ONLY, SaeOptions, TrainConfig
 from isotrope.devices import fast_dtype, use_device
 from isotrope.errors import InputError
@@ -25,10 +25,13 @@ from isotrope.jobs import JobFolder
 from isotrope.kernels import PortableKernels, kernels_for
 from isotrope.progress import note
 from isotrope.resources import check_disk, check_memory, memory_of
-from isotrope.sae import SAE
-from isotrope.storage import digest, entries_of
+from isotrope.storage import digest
+from isotrope.tensor_files import read_tensors
+from isotrope.training.extension import first_cursor, reopened
+from isotrope.training.log import Callback
 from isotrope.training.loop import train_together
-from isotrope.training.recipe import make_recipe
+from isotrope.training.presets import make_recipe
+from isotrope.training.result import TrainResult, caveats_of
 from isotrope.training.run import RECORD, Diverged, Run
 from isotrope.training.trackers import check_installed
 from isotrope.training.trainer import memory_needed
@@ -37,185 +40,171 @@ from isotrope.world import world
 
 # The rest is left for the model and the shuffle buffer.
 MEMORY_SHARE = 0.6
-# Shares past which the summary says that L0 missed its target, or that many tokens were left out.
-L0_TOLERANCE, MOST_LEFT_OUT = 0.15, 0.05
-_PER_SAE = {"seed", "snapshots", *SaeOptions.model_fields} - {"batch_size", "tokens", "recipe"}
+# Runs that differ only in these get the same batches.
+_PER_SAE = {"seed", "snapshots", *SaeOptions.model_fields} - {
+    "batch_size",
+    "tokens",
+    "recipe",
+    "shuffle_tokens",
+}
+Job = tuple[TrainConfig, JobFolder]
 
 
-@dataclass(frozen=True)
-class TrainResult:
-    folder: Path
-    scores: dict[str, Any]  # on held-out activations
-    tokens: dict[str, Any]  # how many were trained on, read and left out
-    caveats: list[str]  # what a reader of the scores should know
-
-    @property
-    def sae(self) -> SAE:
-        return load(self.folder)
-
-    def __fspath__(self) -> str:
-        return str(self.folder)
-
-    def __str__(self) -> str:
-        scores, passes = self.scores, self.tokens["epochs"]
-        ce = scores["ce_loss_score"]
-        ce_text = f"skipped: {scores['ce_skipped']}" if ce is None else f"{ce:.4f}"
-        if (rise := scores.get("ce_loss_increase")) is not None:
-            ce_text += f", a rise in loss of {rise:.3f} nats"
-        return "\n".join(
-            [
-                f"Saved in {self.folder}. On {scores['held_out_tokens']:,} held-out tokens:",
-                f"  explained variance  {scores['explained_variance']:.4f}",
-                f"  L0                  {scores['l0']:.1f}",
-                f"  dead share          {scores['dead_share']:.2%}",
-                f"  CE loss score       {ce_text}",
-                f"Trained on {self.tokens['trained_on']:,} tokens"
-                + (f", in {passes} passes over the data." if passes > 1 else "."),
-                f"The data gave {TokenCounts(**self.tokens['read'])}.",
-                *self.caveats,
-            ]
-        )
-
-
-def train(config: TrainConfig | None = None, /, **options: Any) -> TrainResult:
-    """Train an SAE, or continue an interrupted run. The options are those of `TrainConfig`.
+def train(
+    config: TrainConfig | None = None, /, *, callbacks: Sequence[Callback] = (), **options: Any
+) -> TrainResult:
+    """Train an SAE, continue an interrupted run, or extend a finished one.
 
     `activations` may also be an [n, d] tensor or array, or an iterable of batches.
+    Each of `callbacks` is called with every `LogLine`.
     """
-    return train_many([config or {}], **options)[0]
+    return train_many([config or {}], callbacks=callbacks, **options)[0]
 
 
-def train_many(variants: Iterable[TrainConfig | dict[str, Any]], /, **shared: Any) -> list[TrainResult]:
+def train_many(
+    variants: Iterable[TrainConfig | dict[str, Any]], /, *, callbacks: Sequence[Callback] = (), **shared: Any
+) -> list[TrainResult]:
     """Train several SAEs. Those with the same data, data seed, batch size and length share one pass."""
-    given = shared.get("activations")
-    given = None if is_paths(given) else shared.pop("activations", None)
+    given = None if is_paths(shared.get("activations")) else shared.pop("activations", None)
     # A dict holds what differs from the shared options. A config is whole, and they change it.
     configs = [
         TrainConfig.continued(shared, each) if isinstance(each, dict) else TrainConfig.continued(each, shared)
         for each in variants
     ]
-    if given is not None:
-        # They take the place of any files that a folder has recorded.
-        configs = [TrainConfig.of(each, {"activations": ()}) for each in configs]
-    return train_configs(configs, given)
+    return train_configs(configs, given, callbacks=callbacks)
 
 
 def train_configs(
-    configs: Sequence[TrainConfig], given: Any = None, with_model: bool = True
+    configs: Sequence[TrainConfig],
+    given: Any = None,
+    with_model: bool = True,
+    callbacks: Sequence[Callback] = (),
 ) -> list[TrainResult]:
     """`given` is activations from Python. Without the model, the closing scores have no CE loss score."""
     if len({config.out.resolve() for config in configs}) < len(configs):
         raise InputError("each SAE needs an --out of its own")
-
-    supplies: dict[str, Supply] = {}
-    groups: dict[Supply, list[tuple[TrainConfig, JobFolder]]] = {}
-    folders = []
+    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+        raise InputError("callbacks should be a list of functions")
+    specs: dict[str, SourceSpec] = {}
+    folders, unfinished = [], dict[tuple[str, str], list[Job]]()
     for config in configs:
-        if config.init and not (config.out / RECORD).exists():
-            config = with_options_of_init(config, from_python=given is not None)
+        init = load(config.init) if config.init else None
+        if init and not (config.out / RECORD).exists():
+            config = with_options_of_init(config, init, from_python=given is not None)
+        if given is not None:
+            # They take the place of any files that a folder has recorded.
+            config = TrainConfig.of(config, {"activations": ()})
         stream = config.as_json(exclude=INCIDENTAL | _PER_SAE) | {"data_seed": config.order_seed}
-        if (key := digest([stream, config.device])) not in supplies:
-            if supplies and isinstance(given, Iterator):
+        if (key := digest([stream, config.device])) not in specs:
+            if specs and isinstance(given, Iterator):
                 raise InputError(
                     "an iterator is read once, so its SAEs must share seed, batch size and tokens"
                 )
-            supplies[key] = Supply(config, given)
-        supply = supplies[key]
-        settings = config.as_json(exclude=INCIDENTAL) | stream | supply.identity(config.out)
-        if not supply.reads_text:
-            settings = {name: value for name, value in settings.items() if name not in MODEL_ONLY}
-        if config.init:
-            settings["init"] = {"content": load(config.init).checksum()}
-        check_installed(config.log_to)
-        folders.append(JobFolder(config.out, RECORD, settings, config.defaults()))
-        folders[-1].require(WEIGHTS, "cfg.json")
-        if not folders[-1].finished:
-            groups.setdefault(supply, []).append((config, folders[-1]))
-
-    failures = [
-        failure
-        for supply, jobs in groups.items()
-        for failure in _train_group(supply.open(), jobs, with_model)
-    ]
-    if failures:
-        raise Diverged({folder: why for failure in failures for folder, why in failure.reasons.items()})
-    return list(map(_result, folders))
-
-
-def _result(folder: JobFolder) -> TrainResult:
-    with entries_of(folder.record_path):
-        record = folder.record
-        return TrainResult(folder.path, record["scores"], record["tokens"], record.get("caveats", []))
-
-
-def _train_group(
-    source: Source, jobs: Sequence[tuple[TrainConfig, JobFolder]], with_model: bool
-) -> list[Diverged]:
-    config, ranks, inputs = jobs[0][0], world(), source.exclusion.input_columns
-    device = use_device(config.device)
-    # Runs on one back end share its scratch memory.
-    kernels: dict[str, PortableKernels] = {
-        each.kernels: kernels_for(device, fast_dtype(device, config.precision), each.kernels)
-        for each, _ in jobs
-    }
-    sample = cache(lambda: source.held_out()[:2048])
-    jobs = [
-        (inherited(each, load(each.init), sample(), inputs) if each.init else each, folder)
-        for each, folder in jobs
-    ]
-    runs = [
-        Run(each, folder, make_recipe(each, source.d, source.size, inputs), source) for each, folder in jobs
-    ]
-    untrained = [run for run in runs if not run.folder.record.get("trained")]
-    budget = MEMORY_SHARE * ranks.size * min(ranks.gather(memory_of(device)))
-    passes = list(_as_memory_allows(untrained, budget))
-    for together in passes:
-        ranks.each(partial(_check_room, together, device, ranks.size))
-    closing = closing_for(source, config) if any(run.recipe.closing_steps for run in untrained) else None
+            specs[key] = SourceSpec(config, given)
+        folders.append(folder := _folder(config, specs[key], init.checksum() if init else None))
+        if not folder.finished:
+            start = folder.record.get("extends", {})
+            unfinished.setdefault((key, digest([start.get("step"), start.get("cursor")])), []).append(
+                (config, folder)
+            )
 
     failures = []
-    for together in passes:
-        # An iterable cannot go back, so the whitener's sample has to fit in the first window.
-        least = max(run.recipe.whitener_tokens for run in runs) if isinstance(source, IterableSource) else 1
-        steps, seed = runs[0].recipe.steps, config.order_seed
-        failures += train_together(
-            together, Batches(source, config.batch_size, steps, seed, device, least), kernels, closing
-        )
-        gc.collect()
-    del kernels, closing
+    for (key, _), jobs in unfinished.items():
+        source = specs[key].open()
+        runs = [_run(*job, source, callbacks) for job in jobs]
+        failures += _train([run for run in runs if not run.folder.record.get("trained")], source)
+        _score([run for run in runs if run.folder.record.get("trained")], source, with_model)
+    if failures:
+        raise Diverged({folder: why for failure in failures for folder, why in failure.reasons.items()})
+    return list(map(TrainResult.of, folders))
 
-    if trained := [run for run in runs if run.folder.record.get("trained")]:
-        note("Scoring on held-out activations.", config.quiet)
-        # An SAE that was split because no one GPU could train it may not fit on one either.
-        fits = 8 * source.d * max(run.recipe.width for run in trained) < MEMORY_SHARE * memory_of(device)
-        folders, place = [run.config.out for run in trained], device if fits else torch.device("cpu")
-        scored = ranks.by_leader(lambda: list(held_out_scores(folders, source, place, with_model)))
-        for run, (scores, caveats) in zip(trained, scored, strict=True):
-            tokens = run.folder.record["tokens"]
-            if isinstance(source, Store):
-                tokens["read"] = asdict(source.counts)
-            caveats += _caveats(run, scores["l0"], TokenCounts(**tokens["read"]))
-            with run.folder.claimed():
-                run.folder.update(scores=scores, tokens=tokens, caveats=caveats, finished=True)
+
+def _folder(config: TrainConfig, spec: SourceSpec, init_checksum: int | None) -> JobFolder:
+    """All that can be checked before the source is opened."""
+    settings = config.as_json(exclude=INCIDENTAL | set(() if spec.reads_text else MODEL_ONLY))
+    settings |= {"data_seed": config.order_seed} | spec.identity(config.out)
+    if config.init:
+        settings["init"] = {"content": init_checksum}
+    folder = JobFolder(config.out, RECORD, settings, config.defaults(), partial(reopened, config=config))
+    if not config.init:
+        architecture_for(config)
+    check_installed(config.log_to)
+    folder.require(WEIGHTS, "cfg.json")
+    if folder.finished:
+        read_tensors(config.out / WEIGHTS)  # for its checksums
+    return folder
+
+
+def _run(config: TrainConfig, folder: JobFolder, source: Source, callbacks: Sequence[Callback]) -> Run:
+    if config.init:
+        config = inherited(config, load(config.init), source.held_out()[:2048], source.layout)
+    first_step = folder.record.get("extends", {}).get("step", 0)
+    return Run(
+        config,
+        folder,
+        make_recipe(config, source.layout, source.size, first_step, config.seed),
+        source,
+        callbacks,
+    )
+
+
+def _train(runs: Sequence[Run], source: Source) -> list[Diverged]:
+    """Runs that get the same batches, in as few passes as memory allows."""
+    if not runs:
+        return []
+    config, ranks, failures = runs[0].config, world(), []
+    device = use_device(config.device)
+    # Runs on one back end share its scratch memory.
+    dtype = fast_dtype(device, config.precision)
+    kernels: dict[str, PortableKernels] = {
+        name: kernels_for(device, dtype, name) for name in {run.config.kernels for run in runs}
+    }
+    passes = list(_as_memory_allows(runs, MEMORY_SHARE * ranks.size * min(ranks.gather(memory_of(device)))))
+    for together in passes:
+        ranks.each(partial(_check_room, together, device, ranks.size))
+    closing = end_to_end_for(source, config) if any(run.recipe.closing_steps for run in runs) else None
+    first = first_cursor(runs[0].extends, source, config, device) if runs[0].extends else Cursor()
+    # An iterable cannot go back, so the whitener's sample has to fit in the first window.
+    least = max(run.recipe.whitener_tokens for run in runs) if isinstance(source, IterableSource) else 1
+    for together in passes:
+        size = config.batch_size, runs[0].recipe.steps
+        batches = Batches(source, *size, config.order_seed, device, least, config.shuffle_tokens, first)
+        failures += train_together(together, batches, kernels, closing)
+        del batches
+        gc.collect()
     return failures
 
 
-def _caveats(run: Run, l0: float, read: TokenCounts) -> Iterator[str]:
-    if (target := run.recipe.l0) and run.recipe.arch != "topk" and abs(l0 - target) > L0_TOLERANCE * target:
-        yield f"L0 missed its target: it is {l0:.1f}, not {target:g}. Train for longer, or at a higher --lr."
-    if read.high_norm > MOST_LEFT_OUT * read.kept:
-        share = read.high_norm / (read.high_norm + read.kept)
-        yield f"{share:.0%} of tokens were left out for their norm. To keep them, raise --max-norm-ratio."
+def _score(runs: Sequence[Run], source: Source, with_model: bool) -> None:
+    if not runs:
+        return
+    note("Scoring on held-out activations.", runs[0].config.quiet)
+    device = use_device(runs[0].config.device)
+    # An SAE that was split because no one GPU could train it may not fit on one either.
+    if 8 * source.layout.columns * max(run.recipe.width for run in runs) > MEMORY_SHARE * memory_of(device):
+        device = torch.device("cpu")
+    folders = [run.config.out for run in runs]
+    scored = world().by_leader(lambda: list(held_out_scores(folders, source, device, with_model)))
+    for run, (scores, caveats) in zip(runs, scored, strict=True):
+        tokens = run.folder.record["tokens"]
+        if isinstance(source, Store):
+            tokens["read"] = asdict(source.counts)
+        caveats += caveats_of(run.recipe, scores["l0"], TokenCounts(**tokens["read"]))
+        with run.folder.claimed():
+            run.folder.update(scores=scores, tokens=tokens, caveats=caveats, finished=True)
 
 
 def _check_room(runs: Sequence[Run], device: torch.device, processes: int) -> None:
-    widths, d = [run.recipe.width for run in runs], (runs[0].recipe.d_in + runs[0].recipe.d_out) // 2
-    check_memory(device, sum(memory_needed(run.recipe, processes) for run in runs) + WINDOW_BYTES)
+    first, widths = runs[0], [run.recipe.width for run in runs]
+    d = (first.recipe.d_in + first.recipe.d_out) // 2
+    shuffled = min(first.config.shuffle_tokens or 0, first.recipe.steps * first.recipe.batch_size)
+    window = 4 * first.source.layout.columns * shuffled or WINDOW_BYTES
+    check_memory(device, sum(memory_needed(run.recipe, processes) for run in runs) + window)
     # At the end, the leader holds both folded matrices and a copy of one.
     check_memory(torch.device("cpu"), 12 * d * max(widths), shared=False)
     # A checkpoint holds both matrices with their moments, and for a moment there are two of one run's.
     saved = sum(part.stat().st_size for run in runs for part in run.checkpoint_folder.glob("*.safetensors"))
-    check_disk(runs[0].config.out, 24 * d * (sum(widths) + max(widths)) - saved)
+    check_disk(first.config.out, 24 * d * (sum(widths) + max(widths)) - saved)
 
 
 def _as_memory_allows(runs: Sequence[Run], budget: float) -> Iterator[list[Run]]:

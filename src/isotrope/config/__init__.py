@@ -3,7 +3,7 @@
 This package must stay free of heavy imports, because `--help` loads it.
 """
 
-from isotrope.config.base import Config, Runtime, flag, parse_count
+from isotrope.config.base import WHITENING_OPTIONS, Config, Runtime, flag, parse_count
 from isotrope.config.commands import (
     BrowseConfig,
     DemoConfig,
@@ -11,7 +11,9 @@ from isotrope.config.commands import (
     ExportConfig,
     LandscapeConfig,
     PushConfig,
+    ReportConfig,
     StudyConfig,
+    UseOptions,
 )
 from isotrope.config.sources import (
     MODEL_ONLY,
@@ -23,10 +25,9 @@ from isotrope.config.sources import (
     SpectrumConfig,
     SyntheticOptions,
 )
-from isotrope.config.training import ARCHITECTURES, INCIDENTAL, WHITENING_OPTIONS, SaeOptions, TrainConfig
+from isotrope.config.training import INCIDENTAL, RecipeOptions, SaeOptions, TrainConfig
 
 __all__ = [
-    "ARCHITECTURES",
     "INCIDENTAL",
     "MODEL_ONLY",
     "NOT_SYNTHETIC",
@@ -41,6 +42,8 @@ __all__ = [
     "LandscapeConfig",
     "ModelOptions",
     "PushConfig",
+    "RecipeOptions",
+    "ReportConfig",
     "Runtime",
     "SaeOptions",
     "SourceOptions",
@@ -48,6 +51,7 @@ __all__ = [
     "StudyConfig",
     "SyntheticOptions",
     "TrainConfig",
+    "UseOptions",
     "flag",
     "parse_count",
 ]

@@ -4,20 +4,23 @@ import difflib
 import json
 import os
 import re
-from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic.fields import FieldInfo
 
 from isotrope.errors import InputError
 from isotrope.migrations import read_record
-from isotrope.paths import expanded
+from isotrope.paths import expanded, found_again, matching, whereabouts
+from isotrope.storage import entries_of
 
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
 # Each says where activations come from, so giving one sets aside what was recorded for the others.
 _SOURCES = "model", "activations", "synthetic"
+_FILES = "model", "data", "activations", "init"
+WHITENING_OPTIONS = "whitening", "strength", "denoise", "loss_whitening"
 
 
 def parse_count(value: Any) -> Any:
@@ -59,6 +62,7 @@ def _index_or_name(value: Any) -> Any:
 
 
 Count = Annotated[int, Field(gt=0), BeforeValidator(parse_count)]
+CountOrZero = Annotated[int, Field(ge=0), BeforeValidator(parse_count)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Counts = Annotated[tuple[Count, ...], BeforeValidator(as_tuple)]
@@ -73,11 +77,18 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+class _Conflict(InputError):
+    """Between options, each of which is right by itself."""
+
+
 class Config(BaseModel):
     model_config = ConfigDict(frozen=True, use_attribute_docstrings=True, ser_json_inf_nan="strings")
 
     # The file in which a job's folder records its options.
     record_name: ClassVar[str | None] = None
+    # In --help: the options that come first, and the heading of the others that a class declares.
+    common: ClassVar[tuple[str, ...]] = "model", "layer", "data", "activations", "tasks", "tokens", "out"
+    group: ClassVar[str] = "Further options"
 
     def __init__(self, **options: Any) -> None:
         known = {field.alias or name: field for name, field in type(self).model_fields.items()}
@@ -88,8 +99,12 @@ class Config(BaseModel):
             super().__init__(**options)
         except ValidationError as error:
             first = error.errors()[0]
-            where = f"{flag(str(first['loc'][0]))}: " if first["loc"] else ""
-            raise InputError(where + first["msg"].removeprefix("Value error, ")) from None
+            message = first["msg"].removeprefix("Value error, ")
+            if not first["loc"]:
+                raise _Conflict(message) from None
+            where = flag(str(first["loc"][0]))
+            missing = first["type"] == "missing" and len(first["loc"]) == 1
+            raise InputError(f"give {where}" if missing else f"{where}: {message}") from None
 
     @classmethod
     def of(cls, base: "Config | dict[str, Any] | None", options: dict[str, Any]) -> Self:
@@ -102,26 +117,65 @@ class Config(BaseModel):
         given = _given(base) | options
         if not cls.record_name or not isinstance(given.get("out"), str | os.PathLike):
             return cls(**given)
-        recorded = dict(cls._recorded(expanded(given["out"])))
+        recorded = cls.recorded(folder := expanded(given["out"]))
         if any(given.get(name) for name in _SOURCES):
             recorded = {name: value for name, value in recorded.items() if name not in _SOURCES}
         try:
             return cls(**recorded | given)
-        except InputError:
-            # Either what was given is wrong by itself, or the folder will refuse it as a different job.
-            return cls(**given)
+        except _Conflict as error:
+            if not recorded:
+                raise
+            raise InputError(
+                f"{folder} holds a different job, with whose options {error}; choose another --out"
+            ) from None
 
     @classmethod
-    def _recorded(cls, folder: Path) -> Iterator[tuple[str, Any]]:
-        path = folder / str(cls.record_name)
-        record, defaults = read_record(path) if path.is_file() else {}, cls.defaults()
-        for name, value in record.get("settings", {}).items():
-            # The settings hold data by its content, and the config by its name.
-            if name in (*_SOURCES, "data", "init", "data_seed"):
-                value = record.get("config", {}).get(name, defaults.get(name))
-            # The whitening's name says what its other options are changes to, so it is always needed.
-            if name in cls.model_fields and (value != defaults.get(name) or name == "whitening"):
-                yield name, value
+    def recorded(cls, folder: Path) -> dict[str, Any]:
+        """The options of the job in a folder, as far as they are not the defaults."""
+        path, defaults = folder / str(cls.record_name), cls.defaults()
+        record = read_record(path) if path.is_file() else {}
+        options = {
+            name: value for name, value in record.get("settings", {}).items() if name in cls.model_fields
+        }
+        with entries_of(path):
+            # The settings hold files by their content, and the config by their names.
+            for name in options.keys() & {*_FILES, "data_seed"}:
+                options[name] = record.get("config", {}).get(name, defaults.get(name))
+                if places := record.get("whereabouts", {}).get(name):
+                    found = [found_again(each, folder) or each[0] for each in places]
+                    options[name] = found if isinstance(options[name], list) else found[0]
+        # The defaults of the whitening's options depend on each other, so those are always needed.
+        return {
+            name: value
+            for name, value in options.items()
+            if value != defaults.get(name) or name in WHITENING_OPTIONS
+        }
+
+    def for_record(self, folder: Path, exclude: set[str] | None = None) -> dict[str, Any]:
+        """The entries from which `recorded` finds local files again, also from elsewhere or after a move."""
+        config, places = self.as_json(exclude), {}
+        for name in config.keys() & _FILES:
+            names = as_tuple(config[name] or ())
+            if names and all(map(matching, names)):
+                places[name] = [whereabouts(os.path.abspath(expanded(each)), folder) for each in names]
+        return {"config": config, "whereabouts": places}
+
+    @classmethod
+    def options(cls) -> dict[str, FieldInfo]:
+        """Those that users give, by their names: the common ones first, and then group by group."""
+        fields = {
+            field.alias or name: field
+            for name, field in cls.model_fields.items()
+            if not field.json_schema_extra
+        }
+        return {name: fields[name] for name in cls.common if name in fields} | fields
+
+    @classmethod
+    def group_of(cls, name: str) -> str:
+        if name in cls.common:
+            return "Common options"
+        declarers = (each for each in cls.__mro__[::-1] if name in getattr(each, "model_fields", ()))
+        return vars(next(declarers, cls)).get("group", Config.group)
 
     def as_json(self, exclude: set[str] | None = None) -> dict[str, Any]:
         return json.loads(self.model_dump_json(exclude=exclude))
@@ -150,6 +204,8 @@ def _given(options: Config | dict[str, Any] | None) -> dict[str, Any]:
 
 class Runtime(Config):
     """Options that decide how a job runs, not what it computes."""
+
+    group = "How it runs"
 
     device: str = "auto"
     """cpu, cuda, cuda:1, mps, or auto: $ISOTROPE_DEVICE, or else the best one present."""

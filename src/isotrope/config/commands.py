@@ -1,20 +1,40 @@
 """The options of the commands that use or compare SAEs."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self, get_args
+from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from isotrope.config.base import Config, Count, Folder, Names, Runtime, Seed, as_tuple
 from isotrope.config.sources import ModelOptions
 
 OPEN_WEB_TEXT = "Skylion007/openwebtext"
-Metric = Literal["core", "sparse_probing", "scr", "tpp", "recovery"]
+
+
+class UseOptions(ModelOptions):
+    """For commands that run an SAE on its model."""
+
+    group = ModelOptions.group
+
+    max_norm_ratio: Annotated[float, Field(gt=1)] | None = None
+    """Leave out tokens over this multiple of the median norm; inf keeps them, as SAEBench does.
+    If left out: the limit that the SAE trained under, or else one measured as for training."""
+    transfer: bool = False
+    """Allow a model or layer other than the SAE's own."""
 
 
 class ScoringOptions(Config):
-    metrics: Annotated[tuple[Metric, ...], BeforeValidator(as_tuple)] = get_args(Metric)
-    """What to score. core is explained variance, L0, CE and the like; recovery is for synthetic data."""
+    group = "Scoring"
+
+    metrics: Annotated[tuple[Annotated[str, AfterValidator(str.lower)], ...], BeforeValidator(as_tuple)] = (
+        "core",
+        "sparse_probing",
+        "scr",
+        "tpp",
+        "recovery",
+    )
+    """What to score, your own metrics too. core is explained variance, L0, CE and the like; recovery is for
+    synthetic data."""
     tasks: Names = ("saebench",)
     """Task files with text and label columns; 'saebench' is SAEBench's sets and 'sample' the bundled ones."""
     texts_per_class: Annotated[Count, Field(ge=25)] = 2500
@@ -27,22 +47,19 @@ class ScoringOptions(Config):
     """Where activations are cached; $XDG_CACHE_HOME/isotrope or ~/.cache/isotrope if left out."""
 
 
-class EvalConfig(ModelOptions, ScoringOptions):
+class EvalConfig(UseOptions, ScoringOptions):
     """Score SAEs, ours or a peer's, on SAEBench's metrics. Model and layer come from each SAE."""
 
     data: Names = (OPEN_WEB_TEXT,)
     """Text for the core figures: a Hub data set, or local files, folders or globs, or 'sample'."""
     context: Annotated[Count, Field(gt=1)] = 128
     """Tokens per context and the most per task text, BOS included."""
-    max_norm_ratio: Annotated[float, Field(gt=1)] | None = None
-    """Leave out tokens over this multiple of the median norm; inf keeps them, as SAEBench does.
-    If left out: the limit that the SAE trained under, or else one measured as for training."""
+    activations: Names = ()
+    """Instead of text: a folder from collect, or [n, d] .npy or .safetensors files. Core figures only."""
     tokens: Count = 409_600
     """Tokens for the other core figures."""
     references: bool = False
     """Add rows for the raw residual, PCA and a randomly initialised SAE."""
-    transfer: bool = False
-    """Allow a model or layer other than the SAE's own."""
     json_file: Annotated[Folder | None, Field(alias="json")] = None
     """Also write every figure and interval to this file."""
 
@@ -73,15 +90,11 @@ class PushConfig(Config):
     """Replace files that are already there."""
 
 
-class BrowseConfig(ModelOptions):
+class BrowseConfig(UseOptions):
     """Write pages that show what each latent of an SAE means, or of two side by side."""
 
-    max_norm_ratio: Annotated[float, Field(gt=1)] | None = None
-    """Leave out tokens over this multiple of the median norm. If left out: as for eval."""
     tokens: Count = 1_000_000
     """Tokens to read."""
-    transfer: bool = False
-    """Allow a model or layer other than the SAE's own."""
     out: Folder
     """The folder to write."""
 
@@ -94,7 +107,14 @@ class StudyConfig(Runtime):
     out: Folder
     """The folder to write, or to continue in."""
     dry_run: bool = False
-    """Only list the runs, with their time, memory and disk."""
+    """Only list the runs, with their tokens, memory and disk."""
+
+
+class ReportConfig(Config):
+    """Write one page with the settings, curves, firing densities and scores of finished or running runs."""
+
+    out: Folder
+    """The folder to write. An earlier report there is replaced."""
 
 
 class LandscapeConfig(Config):

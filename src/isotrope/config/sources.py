@@ -1,6 +1,5 @@
 """Where activations come from."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -26,6 +25,7 @@ NOT_SYNTHETIC = *MODEL_ONLY, "max_norm_ratio", "transcode"
 
 
 class ModelOptions(Runtime):
+    group = "The model and the text"
     model: Name | None = None
     """A Hugging Face causal language model: its id or folder."""
     layer: Layer | None = None
@@ -50,6 +50,7 @@ class ModelOptions(Runtime):
 
 
 class SourceOptions(ModelOptions):
+    group = ModelOptions.group
     held_out_tokens: Count = 65_536
     """Tokens set aside for the final scores; at most about a tenth of the data."""
     transcode: bool = False
@@ -61,22 +62,24 @@ class SourceOptions(ModelOptions):
 class SyntheticOptions(Config):
     """Activations made from known features."""
 
+    group = "With --synthetic"
+
     dimensions: Annotated[Count, Field(ge=2, le=8192)] = 256
-    """Synthetic: the size of an activation."""
+    """The size of an activation."""
     features: Annotated[Count, Field(ge=2, le=16_384)] = 2048
-    """Synthetic: the number of true features."""
+    """The number of true features."""
     active: Annotated[Positive, Field(le=1024)] = 16.0
-    """Synthetic: the mean number of features drawn for a token."""
+    """The mean number of features drawn for a token."""
     zipf: Annotated[float, Field(ge=0, le=4)] = 0.7
-    """Synthetic: the feature of rank r is drawn in proportion to r to the minus this."""
+    """The feature of rank r is drawn with a probability ∝ r^−zipf."""
     correlation: Share = 0.3
-    """Synthetic: the share of a token's draws that come from its one topic."""
+    """The share of a token's draws that come from its one topic."""
     hierarchy: Annotated[float, Field(ge=0, lt=1)] = 0.25
-    """Synthetic: the share of features that have a parent, which fires whenever they do."""
+    """The share of features that have a parent, which fires whenever they do."""
     noise: Annotated[float, Field(ge=0, lt=1)] = 0.05
-    """Synthetic: the share of the variance that is isotropic noise."""
+    """The share of the variance that is isotropic noise."""
     anisotropy: Annotated[float, Field(ge=0, le=4)] = 1.0
-    """Synthetic: the features' variance along axis i falls as i to the minus this."""
+    """The features' variance along axis i is ∝ i^−anisotropy."""
 
 
 Layers = Annotated[Layer | tuple[Layer, ...] | None, BeforeValidator(one_or_many)]
@@ -101,11 +104,12 @@ class CollectConfig(SourceOptions):
         return self
 
     @classmethod
-    def _recorded(cls, folder: Path) -> Iterator[tuple[str, Any]]:
-        layers = [dict(super(CollectConfig, cls)._recorded(each)) for each in sorted(folder.glob("layer-*"))]
-        if layers := list(filter(None, layers)):
-            yield from (layers[0] | {"layer": [each["layer"] for each in layers]}).items()
-        yield from super()._recorded(folder)
+    def recorded(cls, folder: Path) -> dict[str, Any]:
+        """Several layers have each recorded the options that they share."""
+        of_store = super().recorded
+        if layers := list(filter(None, map(of_store, sorted(folder.glob("layer-*"))))):
+            return layers[0] | {"layer": [each["layer"] for each in layers]}
+        return of_store(folder)
 
     def per_layer(self) -> list[Self]:
         if not isinstance(layers := self.layer, tuple):

@@ -1,12 +1,15 @@
 """The options of `train`."""
 
-from typing import Annotated, Literal, Self
+import json
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
 from isotrope.config.base import (
+    WHITENING_OPTIONS,
     Config,
     Count,
+    CountOrZero,
     Counts,
     Folder,
     Name,
@@ -19,25 +22,31 @@ from isotrope.config.base import (
 )
 from isotrope.config.sources import SourceOptions, SyntheticOptions
 
-# With the name that reports give each.
-ARCHITECTURES = {
-    "topk": "TopK",
-    "relu": "ReLU",
-    "batchtopk": "BatchTopK",
-    "matryoshka": "Matryoshka",
-    "jumprelu": "JumpReLU",
-    "gated": "Gated",
-}
-_COUNTED, _WITH_L1 = ("topk", "batchtopk", "matryoshka"), ("relu", "gated")
-
-
-WHITENING_OPTIONS = "whitening", "strength", "denoise", "loss_whitening"
 GENTLE = {"strength": 0.25, "loss_whitening": 1.0}
+Beta = Annotated[float, Field(ge=0, lt=1)]
+Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
-class SaeOptions(Config):
-    arch: Literal["topk", "relu", "batchtopk", "matryoshka", "jumprelu", "gated"] = "topk"
-    """The architecture."""
+def _assignments(value: Any) -> Any:
+    """From name=value on a command line. A value is JSON, or else text."""
+    if not isinstance(value, list | tuple):
+        return value
+    options = {}
+    for name, equals, text in (str(each).partition("=") for each in value):
+        if not equals:
+            raise ValueError(f"'{name}' is not of the form name=value")
+        try:
+            options[name] = json.loads(text)
+        except ValueError:
+            options[name] = text
+    return options
+
+
+class ArchitectureOptions(Config):
+    group = "The SAE"
+
+    arch: Annotated[str, Field(pattern=r"^[\w-]+$"), AfterValidator(str.lower)] = "topk"
+    """topk, relu, batchtopk, matryoshka, jumprelu, gated, or one that you have registered."""
     width: Count | None = None
     """The number of latents; 16 times the activations' size if left out."""
     k: Count | None = None
@@ -48,13 +57,20 @@ class SaeOptions(Config):
     """The mean number of latents per token to aim at. relu, jumprelu and gated steer their penalty to it."""
     prefixes: Counts = ()
     """matryoshka: the widths of the nested dictionaries; a sixteenth and a quarter of it if left out."""
+    arch_options: Annotated[dict[str, JsonValue], BeforeValidator(_assignments)] = {}  # noqa: RUF012
+    """The hyperparameters of your own architecture, as name=value."""
     skip: bool = False
     """Give a transcoder a linear skip connection."""
     init: Name | None = None
     """Fine-tune this SAE, ours or a peer's. Options that are left out take the values that it recorded."""
+
+
+class WhiteningOptions(Config):
+    group = "Whitening"
+
     whitening: Literal["gentle", "pca", "zca", "none"] = "gentle"
     """gentle is pca with --strength 0.25 --loss-whitening 1. pca is the paper's method, which --recipe paper
-    or any of the next three options implies. zca turns it back to the model's axes."""
+    or any of --strength, --denoise and --loss-whitening implies. zca turns it back to the model's axes."""
     strength: Share = 1.0
     """How far pca or zca whitens, from 0 (only centre and rotate) to 1."""
     denoise: Annotated[float, Field(ge=0, lt=1)] = 0.0
@@ -63,46 +79,82 @@ class SaeOptions(Config):
     """Where pca or zca takes the reconstruction loss, from 0 (raw space) to 1 (whitened space)."""
     whitener_tokens: Count | None = None
     """Tokens that the whitener is fitted on; set by the recipe if left out."""
+
+
+class RecipeOptions(Config):
+    group = "The recipe, which sets those that are left out"
+
     recipe: Literal["default", "paper"] = "default"
     """default adapts to the run's size; paper is the paper's Appendix A."""
-    lr: Annotated[Positive, Field(le=1e6)] | None = None
-    """The peak learning rate; set by the recipe if left out."""
+    tokens: Count | None = None
+    """Tokens to train on. If left out: 20M from a model, one pass over a store, or the paper's 500M.
+    More than a finished run had extends it."""
     batch_size: Annotated[Count, Field(gt=1, le=2**20)] = 2048
     """Tokens per step."""
-    tokens: Count | None = None
-    """Tokens to train on. If left out: 20M from a model, one pass over a store, or the paper's 500M."""
+    lr: Annotated[Positive, Field(le=1e6)] | None = None
+    """The peak learning rate."""
+    bias_lr_factor: Annotated[Positive, Field(le=1e6)] | None = None
+    """Biases learn at this multiple of it."""
+    warmup_steps: CountOrZero | None = None
+    """Steps over which it rises from 0."""
+    decay_steps: CountOrZero | None = None
+    """The last steps, over which it falls to 0."""
+    betas: tuple[Beta, Beta] | None = None
+    """Adam's two."""
+    adam_epsilon: Annotated[float, Field(ge=1e-30, le=1)] | None = None
+    """Adam's ε."""
+    max_grad_norm: Annotated[float, Field(gt=0)] | None = None
+    """The gradient is clipped to this norm; inf turns that off."""
+    initialisation: Literal["data", "uniform", "gaussian"] | None = None
+    """Whether latents start as tokens, or at random as the paper's TopK (uniform) or ReLU (gaussian) SAEs."""
+    decoder_norm: Literal["unit", "free"] | None = None
+    """Whether the decoder's rows are held at norm 1."""
+    dead_after: Count | None = None
+    """A latent is dead after this many tokens without firing."""
+    aux_weight: Weight | None = None
+    """The weight of the AuxK loss, which revives dead latents; 0 turns it off."""
+    aux_k: Count | None = None
+    """The number of dead latents per token in the AuxK loss."""
+    bandwidth: Positive | None = None
+    """jumprelu: the width of the band in which a threshold learns, as a share of the input's norm."""
+    threshold_steps: Count | None = None
+    """batchtopk and matryoshka: the saved threshold is the mean cutoff of about this many last steps."""
+    penalty_warmup_steps: CountOrZero | None = None
+    """Steps over which an L1 or L0 penalty rises from 0."""
+    steering_rate: Share | None = None
+    """With --l0, the most that the logarithm of the penalty's weight drifts in a step."""
+    shuffle_tokens: Count | None = None
+    """The size of the shuffle buffer."""
     closing_tokens: Count | None = None
-    """Then train on this many more, on the model's own output with the SAE spliced in."""
+    """Then fine-tune end to end on this many more: on the model's own output, with the SAE spliced in."""
     closing_loss: Literal["kl", "ce"] = "kl"
     """What that phase lowers: the divergence from the model's predictions, or its next-token loss."""
+    closing_lr: Annotated[Positive, Field(le=1e6)] | None = None
+    """The learning rate that it starts at."""
 
+
+class SaeOptions(RecipeOptions, WhiteningOptions, ArchitectureOptions):
     @model_validator(mode="after")
     def _check_sparsity(self) -> Self:
         given = self.changed("k", "l1", "l0")
         if len(given) > 1:
             raise ValueError(f"{' and '.join(given)} both set the sparsity; give one")
-        if self.init and "arch" not in self.model_fields_set:
-            return self
-        if self.l1 and self.arch not in _WITH_L1:
-            raise ValueError("--l1 needs --arch relu or gated")
-        if self.arch == "topk" and self.l0 and self.l0 % 1:
-            raise ValueError("a TopK SAE needs a whole number for --l0")
-        if self.k and self.arch not in _COUNTED:
-            raise ValueError(f"--k needs --arch topk, batchtopk or matryoshka; for {self.arch} give --l0")
         if self.width and (self.k or self.l0 or 0) > self.width:
             raise ValueError(f"{given[0]} {self.k or self.l0:g} is above the width, {self.width}")
         return self
 
     @model_validator(mode="after")
-    def _check_nothing_is_idle(self) -> Self:
-        if self.prefixes and self.arch != "matryoshka":
-            raise ValueError("--prefixes needs --arch matryoshka")
-        if self.whitening == "none" and (idle := self.changed("strength", "denoise", "loss_whitening")):
-            raise ValueError(f"{idle[0]} has no effect with --whitening none")
-        if not self.strength and (idle := self.changed("denoise", "loss_whitening")):
-            raise ValueError(f"{idle[0]} has no effect at --strength 0")
-        if self.changed("closing_loss") and not self.closing_tokens:
-            raise ValueError("--closing-loss needs --closing-tokens")
+    def _check_all_have_an_effect(self) -> Self:
+        if self.whitening == "none" and (unused := self.changed("strength", "denoise", "loss_whitening")):
+            raise ValueError(f"{unused[0]} has no effect with --whitening none")
+        if not self.strength and (unused := self.changed("denoise", "loss_whitening")):
+            raise ValueError(f"{unused[0]} has no effect at --strength 0")
+        if not self.closing_tokens and (unused := self.changed("closing_loss", "closing_lr")):
+            raise ValueError(f"{unused[0]} needs --closing-tokens")
+        if self.init and self.initialisation:
+            raise ValueError("--initialisation has no effect with --init")
+        if self.l1 and self.steering_rate is not None:
+            raise ValueError("--steering-rate has no effect on a fixed --l1")
         return self
 
     @model_validator(mode="after")
@@ -127,6 +179,8 @@ INCIDENTAL = {"out", "checkpoint_seconds", "log_to", *Runtime.model_fields}
 class TrainConfig(SyntheticOptions, SourceOptions, SaeOptions):
     """Train an SAE, or a transcoder, from a model or from stored or synthetic activations."""
 
+    common = "model", "layer", "data", "activations", "out", "tokens", "arch", "width", "k", "l0", "whitening"
+
     activations: Names = ()
     """Instead of a model: a folder from collect, or [n, d] .npy or .safetensors files."""
     synthetic: bool = False
@@ -146,8 +200,8 @@ class TrainConfig(SyntheticOptions, SourceOptions, SaeOptions):
 
     @model_validator(mode="after")
     def _check_source(self) -> Self:
-        if not self.synthetic and (idle := self.changed(*SyntheticOptions.model_fields)):
-            raise ValueError(f"{idle[0]} needs --synthetic")
+        if not self.synthetic and (unused := self.changed(*SyntheticOptions.model_fields)):
+            raise ValueError(f"{unused[0]} needs --synthetic")
         return self
 
     @property

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from isotrope.evaluation.pooling import Latents
+from isotrope.evaluation.pooling import PooledLatents
 from isotrope.evaluation.prepared import PreparedTask, Probed
 from isotrope.evaluation.residual_probes import Probe
 from isotrope.evaluation.tasks import Problem
@@ -24,7 +24,7 @@ class Ablations:
     """Each source probe ranks the latents by how much they move its logit between its classes."""
 
     def __init__(
-        self, prepared: PreparedTask, latents: Latents, sources: Sequence[Probed], signed: bool
+        self, prepared: PreparedTask, latents: PooledLatents, sources: Sequence[Probed], signed: bool
     ) -> None:
         self.prepared, self.latents = prepared, latents
         differences = latents.mean_differences([source.train for source in sources])

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from isotrope.activations.arrays import on_disk
+from isotrope.activations.hooked_model import HookedModel
 from isotrope.activations.store import write_shard
-from isotrope.activations.tap import Tap
 from isotrope.errors import InputError, explained
 from isotrope.progress import Progress, note
 from isotrope.resources import check_disk
@@ -30,8 +30,8 @@ class Shard(NamedTuple):
 class ActivationCache:
     """Results are always read back from disk, so a cold cache gives the same figures as a warm one."""
 
-    def __init__(self, folder: Path, tap: Tap, d: int, halves: bool, quiet: bool) -> None:
-        self.folder, self.tap, self.d, self.halves, self.quiet = folder, tap, d, halves, quiet
+    def __init__(self, folder: Path, hooked: HookedModel, as_float16: bool, quiet: bool) -> None:
+        self.folder, self.hooked, self.as_float16, self.quiet = folder, hooked, as_float16, quiet
 
     def shards(self, texts: Sequence[np.ndarray], title: str) -> Iterator[Shard]:
         """Texts come by length, so that batches need next to no padding. Equal lengths keep their order."""
@@ -48,7 +48,7 @@ class ActivationCache:
                 x = self._read(texts, group)
             tokens = torch.from_numpy(np.concatenate([texts[i] for i in group]))
             lengths = torch.tensor([len(texts[i]) for i in group])
-            yield Shard(group, *(each.to(self.tap.device) for each in (lengths, tokens, x)))
+            yield Shard(group, *(each.to(self.hooked.device) for each in (lengths, tokens, x)))
 
     def _path(self, texts: Sequence[np.ndarray], group: np.ndarray) -> Path:
         key = hashlib.sha256(
@@ -62,21 +62,21 @@ class ActivationCache:
 
     def _fill(self, texts: Sequence[np.ndarray], groups: list[np.ndarray], title: str) -> None:
         total, done = sum(len(texts[i]) for group in groups for i in group), 0
-        check_disk(self.folder, total * self.d * (2 if self.halves else 4))
+        check_disk(self.folder, total * self.hooked.layout.columns * (2 if self.as_float16 else 4))
         with explained(f"cannot create {self.folder}", OSError):
             self.folder.mkdir(parents=True, exist_ok=True)
         with Progress(f"read {title}", total, self.quiet) as progress:
             for group in groups:
                 x = torch.cat(list(self._run([torch.from_numpy(texts[i]) for i in group])))
-                write_shard(self._path(texts, group), x, self.halves)
+                write_shard(self._path(texts, group), x, self.as_float16)
                 progress.show(done := done + len(x))
 
     def _run(self, texts: list[Tensor]) -> Iterator[Tensor]:
         while texts:
-            rows = max(self.tap.batch_tokens // len(texts[0]), 1)
+            rows = max(self.hooked.batch_tokens // len(texts[0]), 1)
             batch, texts = texts[:rows], texts[rows:]
             # In a causal model, what pads a text on the right cannot reach it.
-            x = self.tap.read(torch.nn.utils.rnn.pad_sequence(batch, batch_first=True))
+            x = self.hooked.read(torch.nn.utils.rnn.pad_sequence(batch, batch_first=True))
             yield from (each[: len(text)] for each, text in zip(x, batch, strict=True))
 
 

@@ -1,9 +1,9 @@
-"""The scores that close a training run."""
+"""Scores on what a source has held out, which close a training run."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -11,28 +11,72 @@ from torch import Tensor
 
 from isotrope.activations.exclusion import Exclusion
 from isotrope.activations.from_model import ModelSource
+from isotrope.activations.hooked_model import HookedModel
+from isotrope.activations.models import ModelFiles
 from isotrope.activations.source import Source
-from isotrope.activations.tap import Tap
 from isotrope.errors import InputError
 from isotrope.evaluation.model_loss import Scored, model_loss
-from isotrope.evaluation.reconstruction import reconstruction
+from isotrope.evaluation.reconstruction import independent, reconstruction
 from isotrope.formats import load
+from isotrope.formats.common import unrecorded_data
+from isotrope.resources import memory_of
 from isotrope.sae import SAE
 from isotrope.text.held_out import TrainedOn
 
 CE_TOKENS = 8192
 DOMINANT_SHARE = 0.95
-# Of SAE weights that are scored at once.
-GROUP_BYTES = 2**30
+# Of the memory, for the SAEs that are scored at once.
+GROUP_SHARE = 0.25
 
 
-def in_groups(saes: Iterable[SAE]) -> Iterator[list[SAE]]:
-    group: list[SAE] = []
+class HeldOut(NamedTuple):
+    rows: Tensor
+    row_documents: Tensor  # keys, or zeros where they are unknown
+    contexts: Tensor | None
+    token_documents: Tensor | None
+
+    @classmethod
+    def of(cls, source: Source) -> Self:
+        rows, contexts = source.held_out(), source.held_out_contexts()
+        unknown = (
+            torch.zeros(len(rows), dtype=torch.int64),
+            None if contexts is None else torch.zeros_like(contexts),
+        )
+        row_documents, token_documents = source.held_out_documents() or unknown
+        return cls(rows, row_documents, contexts, token_documents)
+
+    def without(self, trained_on: TrainedOn) -> Self | None:
+        """None if too little is left."""
+        if (new := torch.from_numpy(~trained_on.includes(self.row_documents.numpy()))).all():
+            return self
+        unseen = self._replace(rows=self.rows[new], row_documents=self.row_documents[new])
+        if self.contexts is None or self.token_documents is None:
+            return unseen if new.sum() > 1 else None
+        new = torch.from_numpy(~trained_on.includes(self.token_documents.numpy())).all(1)
+        return (
+            unseen._replace(contexts=self.contexts[new], token_documents=self.token_documents[new])
+            if new.any()
+            else None
+        )
+
+    def model_batches(self, hooked: HookedModel, tokens: int) -> Iterator[Scored]:
+        if self.contexts is not None and self.token_documents is not None:
+            count = max(tokens // self.contexts.shape[1], 1)
+            for ids, documents in zip(
+                self.contexts[:count].split(64), self.token_documents[:count].split(64), strict=True
+            ):
+                yield Scored(ids, hooked.read(ids), documents)
+
+
+def in_groups(saes: Iterable[SAE], texts: int = 0) -> Iterator[list[SAE]]:
+    """As many at once as memory allows, also for the pooled latents of a task with this many texts."""
+    group, size, room = list[SAE](), 0, 0.0
     for sae in saes:
+        room = room or GROUP_SHARE * min(memory_of(sae.device), memory_of(torch.device("cpu")))
         group.append(sae)
-        if sum(2 * each.W_enc.nbytes for each in group) >= GROUP_BYTES:
+        if (size := size + 2 * sae.W_enc.nbytes + 8 * texts * min(sae.width, 10_000)) >= room:
             yield group
-            group = []
+            group, size = [], 0
     if group:
         yield group
 
@@ -41,92 +85,97 @@ def held_out_scores(
     folders: Sequence[Path], source: Source, device: torch.device, with_model: bool
 ) -> Iterator[tuple[dict[str, Any], list[str]]]:
     """Scores each SAE as it was saved, and says what the scores hide."""
-    all_rows, all_contexts, documents = (
-        source.held_out(),
-        source.held_out_contexts(),
-        source.held_out_documents(),
-    )
-    tap = _tap(source, device) if with_model else "its study scores it"
+    everything = HeldOut.of(source)
+    hooked = model_of(source, device) if with_model else "its study scores it"
+
+    def trained_on(sae: SAE) -> list[int]:
+        keys = everything.row_documents.unique().numpy()
+        return keys[TrainedOn([sae.training_documents]).includes(keys)].tolist()
+
     for group in in_groups(load(folder, device) for folder in folders):
         # Only a fine-tuned SAE can have met this text. The others share the model's clean pass.
-        for seen, alike in itertools.groupby(group, lambda sae: _seen(sae, documents)):
-            saes, x, contexts, caveats = list(alike), all_rows, all_contexts, []
-            if seen and documents and contexts is not None:
-                rows, tokens = (torch.isin(each, torch.tensor(seen)) for each in documents)
-                if tokens.any(1).all():
-                    caveats.append(
-                        "The SAE of --init was trained on this held-out text, so these scores flatter it."
-                    )
-                else:
-                    x, contexts = x[~rows], contexts[~tokens.any(1)]
-            for sae, loss in zip(saes, _losses(saes, tap, source, contexts), strict=True):
-                core = _core(sae, x)
+        for seen, alike in itertools.groupby(group, trained_on):
+            saes, unseen = list(alike), everything.without(TrainedOn([np.array(seen, np.int64)]))
+            held_out = unseen or everything
+            for sae, loss in zip(saes, _losses(saes, hooked, held_out), strict=True):
+                core = _core(sae, held_out.rows)
                 scores = {"explained_variance": core["explained_variance"], "l0": core["l0"]}
-                scores |= {"dead_share": 1 - core["frac_alive"], **loss, "held_out_tokens": len(x)}
-                yield scores, [*caveats, *_hidden_by_variance(sae, x, source)]
-
-
-def _seen(sae: SAE, documents: tuple[Tensor, Tensor] | None) -> list[int]:
-    keys = documents[1].unique().numpy() if documents else np.empty(0, np.int64)
-    return keys[TrainedOn([sae.training_documents]).includes(keys)].tolist()
+                scores |= {
+                    "dead_share": 1 - core["frac_alive"],
+                    **loss,
+                    "held_out_tokens": len(held_out.rows),
+                }
+                yield (
+                    scores,
+                    [
+                        *_flattered(sae, source, unseen is None),
+                        *_hidden_by_variance(sae, held_out.rows, source),
+                    ],
+                )
 
 
 def _core(sae: SAE, x: Tensor) -> dict[str, float]:
-    batches = ((rows, torch.zeros(len(rows), dtype=torch.int64)) for rows in x.split(2048))
-    return {
-        name: float(draws[0])
-        for name, draws in reconstruction(sae, batches, np.random.default_rng(0)).items()
-    }
+    figures = reconstruction(sae, independent(x.split(2048)), np.random.default_rng(0))
+    return {name: float(draws[0]) for name, draws in figures.items()}
 
 
-def _losses(saes: list[SAE], tap: Tap | str, source: Source, contexts: Tensor | None) -> list[dict[str, Any]]:
-    if isinstance(tap, str) or contexts is None:
-        return [{"ce_loss_score": None, "ce_skipped": tap}] * len(saes)
-    tokens = contexts[: max(CE_TOKENS // contexts.shape[1], 1)]
-    batch = Scored(tokens, tap.read(tokens), torch.zeros_like(tokens))
+def _losses(saes: list[SAE], hooked: HookedModel | str, held_out: HeldOut) -> list[dict[str, Any]]:
+    if isinstance(hooked, str):
+        return [{"ce_loss_score": None, "ce_skipped": hooked}] * len(saes)
     return [
         {name: float(figures[name][0]) for name in ("ce_loss_score", "ce_loss_increase")}
-        for figures in model_loss(saes, tap, source.exclusion, [batch], seed=0)
+        for figures in model_loss(saes, hooked, held_out.model_batches(hooked, CE_TOKENS), seed=0)
     ]
 
 
-def _hidden_by_variance(sae: SAE, x: Tensor, source: Source) -> Iterator[str]:
+def _flattered(sae: SAE, source: Source, all_seen: bool) -> Iterator[str]:
+    if all_seen:
+        yield "The SAE of --init was trained on what is held out here, so these scores flatter it."
+    elif source.provenance.data_version > 1 and source.provenance.data in unrecorded_data(sae):
+        yield "The SAE of --init may have been trained on this held-out text, so these scores may flatter it."
+
+
+def _hidden_by_variance(sae: SAE, rows: Tensor, source: Source) -> Iterator[str]:
     """Explained variance says little where a few rows or a few directions hold most of the variance."""
+    layout = source.layout
     if source.provenance.data_version == 1 and source.exclusion.max_norm:
-        kept, counts = Exclusion.calibrated(x, None, (), None, source.exclusion.input_columns).apply(x)
+        kept, counts = Exclusion.calibrated(layout.targets(rows), None, (), None).apply(rows, layout=layout)
         if counts.high_norm:
             yield (
                 f"This data has an earlier release's limit on norms. Without its {counts.high_norm:,} "
-                f"largest tokens, explained variance is {_core(sae, x[kept])['explained_variance']:.4f}."
+                f"largest tokens, explained variance is {_core(sae, rows[kept])['explained_variance']:.4f}."
             )
     if sae.whitener is None:
         return
     variances, order = sae.whitener.variances.sort(descending=True)
-    count = int((variances.cumsum(0) < DOMINANT_SHARE * variances.sum()).sum()) + 1
-    if count <= len(variances) / 20:
-        read, target = sae.sides(x[:8192].to(sae.device))
-        rest = sae.whitener.basis[order[count:]].T
-        error, spread = (each.cpu().double() @ rest for each in (sae(read) - target, target - target.mean(0)))
-        share, explained = (
-            variances[:count].sum() / variances.sum(),
-            1 - error.square().sum() / spread.square().sum(),
+    shares = variances.cumsum(0) / variances.sum()
+    if (count := int((shares < DOMINANT_SHARE).sum()) + 1) <= len(variances) / 20:
+        rows, others = rows[:8192], sae.whitener.basis[order[count:]].T
+        target, output = (
+            layout.targets(rows).double() @ others,
+            sae(layout.inputs(rows)).cpu().double() @ others,
         )
+        explained = 1 - (output - target).square().sum() / (target - target.mean(0)).square().sum()
         yield (
-            f"{share:.2%} of the variance lies in {count} of the {len(variances)} directions. In the others, "
-            f"explained variance is {explained:.4f}. If columns differ in their units, standardise them."
+            f"{shares[count - 1]:.2%} of the variance lies in {count} of the {len(variances)} directions. "
+            f"In the others, explained variance is {explained:.4f}. "
+            "If columns differ in their units, standardise them."
         )
 
 
-def _tap(source: Source, device: torch.device) -> Tap | str:
+def model_of(source: Source, device: torch.device) -> HookedModel | str:
     """The model, or why there is none."""
     if isinstance(source, ModelSource):
-        return source.tap
-    model, module = source.provenance.model, source.provenance.module
-    if model is None or module is None:
+        return source.hooked
+    origin = source.provenance
+    if origin.model is None or origin.module is None:
         return "these activations come from no known model"
     try:
-        tap = Tap(model, module, device, source.provenance.revision, bool(source.exclusion.input_columns))
-        tap.model  # noqa: B018  # A store is often trained on where its model is out of reach.
+        hooked = HookedModel(
+            ModelFiles(origin.model, origin.revision), origin.module, device, source.layout.transcodes
+        )
+        hooked.model  # noqa: B018  # A store is often trained on where its model is out of reach.
     except InputError as error:
         return str(error)
-    return tap
+    hooked.exclusion = source.exclusion
+    return hooked

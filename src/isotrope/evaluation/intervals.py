@@ -14,7 +14,9 @@ RESAMPLES = 500
 # Documents are resampled in this many groups, by their keys. It is prime, as keys are multiples of 4.
 UNITS = 251
 # With fewer, intervals cover too seldom, however they are widened (benchmarks/intervals.py).
-FEWEST_UNITS = 20
+FEWEST_UNITS = 50
+# A few documents hold much of the loss, and a sample that lacks them also understates the spread.
+HEAVY_TAILS = 1.15
 Draws = np.ndarray  # [1 + RESAMPLES]
 
 
@@ -33,12 +35,17 @@ def without_interval(draws: Draws) -> Draws:
     return np.r_[draws[0], np.full(RESAMPLES, np.nan)]
 
 
+def widening(units: float) -> float:
+    """Resampling a few units understates their spread. This factor makes it that of Student's t."""
+    return float(stats.t.ppf(0.975, units - 1) / stats.norm.ppf(0.975) * np.sqrt(units / (units - 1)))
+
+
 def for_units(figures: dict[str, Draws], sizes: np.ndarray) -> dict[str, Draws]:
-    """Resampling a few units understates their spread, so draws are widened as Student's t would have it."""
+    """The draws as units of these sizes allow: widened, or without an interval."""
     units = sizes.sum() ** 2 / (sizes**2).sum()  # as many of equal size would tell as much
     if units < FEWEST_UNITS:
         return {name: without_interval(draws) for name, draws in figures.items()}
-    factor = stats.t.ppf(0.975, units - 1) / stats.norm.ppf(0.975) * np.sqrt(units / (units - 1))
+    factor = HEAVY_TAILS * widening(units)
     return {name: draws[0] + factor * (draws - draws[0]) for name, draws in figures.items()}
 
 

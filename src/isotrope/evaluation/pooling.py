@@ -3,24 +3,25 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
 
-from isotrope.activations.exclusion import Exclusion
+from isotrope.activations.hooked_model import HookedModel
 from isotrope.evaluation.cache import Shard
 from isotrope.evaluation.tasks import Problem
 from isotrope.kernels import SparseCode
-from isotrope.kernels.product import linear
+from isotrope.kernels.matmul import linear
 from isotrope.sae import SAE
 
 ENCODED_AT_ONCE = 2048
 
 
 @dataclass(frozen=True)
-class Latents:
+class PooledLatents:
     pooled: sparse.csr_array  # [texts, width]
     decoder: np.ndarray  # [width, d] in raw space
     at_zero: np.ndarray  # [width] the latents of a zero vector
@@ -57,51 +58,48 @@ def _averager(problems: Sequence[Problem], texts: int, sign: int) -> sparse.csr_
     )
 
 
-def _kept(shard: Shard, exclusion: Exclusion) -> tuple[Tensor, Tensor, Tensor]:
-    """The activations that count, the text of each, and each text's number of them."""
-    kept, _ = exclusion.apply(shard.x, shard.tokens)
-    owners = torch.repeat_interleave(shard.lengths)[kept]
-    return shard.x[kept], owners, owners.bincount(minlength=len(shard.lengths))
+class Pooled(NamedTuple):
+    residual: np.ndarray  # [texts, d] means; for a transcoder, of the output
+    counts: np.ndarray  # [texts] tokens that count
+    latents: list[PooledLatents]  # of each SAE
 
 
-def pool_residual(shards: Iterable[Shard], exclusion: Exclusion) -> tuple[np.ndarray, np.ndarray]:
-    """[texts, d] means, and [texts] numbers of tokens. For a transcoder, they are of the output."""
+def pool(shards: Iterable[Shard], hooked: HookedModel, saes: Sequence[SAE]) -> Pooled:
+    """One pass over a task's activations serves all SAEs."""
     texts, means, counts = [], [], []
+    parts: list[list[sparse.csr_array]] = [[] for _ in saes]
     for shard in shards:
-        x, owners, count = _kept(shard, exclusion)
-        x = x[:, exclusion.input_columns :]
-        sums = _add(x.new_zeros(len(count), x.shape[1]), owners, x)
+        kept, _ = hooked.kept(shard.x, shard.tokens)
+        rows, owners = shard.x[kept], torch.repeat_interleave(shard.lengths)[kept]
+        count, target = owners.bincount(minlength=len(shard.lengths)), hooked.layout.targets(rows)
+        sums = _add(target.new_zeros(len(count), target.shape[1]), owners, target)
         texts.append(shard.texts)
         means.append((sums / count.clamp_min(1)[:, None]).cpu().numpy())
         counts.append(count.cpu().numpy())
+        for sae, own in zip(saes, parts, strict=True):
+            own.append(_mean_latents(sae, hooked.layout.inputs(rows), owners, count))
     order = np.argsort(np.concatenate(texts))
-    return np.concatenate(means)[order], np.concatenate(counts)[order]
+    latents = [_pooled_latents(sae, sparse.vstack(parts.pop(0), format="csr")[order]) for sae in saes]
+    return Pooled(np.concatenate(means)[order], np.concatenate(counts)[order], latents)
 
 
-def pool_latents(sae: SAE, shards: Iterable[Shard], exclusion: Exclusion) -> Latents:
-    texts, parts = [], []
-    for shard in shards:
-        x, owners, count = _kept(shard, exclusion)
-        sums = x.new_zeros(len(count) * sae.width)
-        for rows, owner in zip(x.split(ENCODED_AT_ONCE), owners.split(ENCODED_AT_ONCE), strict=True):
-            code = sae.encode(sae.sides(rows)[0], sparse=True)
-            _add(sums, owner[code.tokens()] * sae.width + code.latents, code.values)
-        means = SparseCode.from_dense(sums.view(len(count), -1).div_(count.clamp_min(1)[:, None]))
-        texts.append(shard.texts)
-        parts.append(
-            sparse.csr_array(
-                tuple(each.cpu().numpy() for each in (means.values, means.latents, means.offsets)),
-                means.shape,
-            )
-        )
-    pooled = sparse.vstack(parts, format="csr")
-    del parts
-    at_zero = sae.encode(torch.zeros(sae.d_in)).cpu().numpy()
-    decoder = sae.W_dec.detach().cpu()
-    scale = np.ones(sae.width, np.float32)
-    if sae.whitener:
-        scale = linear(decoder, sae.whitener.matrix.float()).norm(dim=1).numpy()
-    return Latents(pooled[np.argsort(np.concatenate(texts))], decoder.numpy(), at_zero, scale)
+def _mean_latents(sae: SAE, x: Tensor, owners: Tensor, counts: Tensor) -> sparse.csr_array:
+    sums = x.new_zeros(len(counts) * sae.width)
+    for rows, owner in zip(x.split(ENCODED_AT_ONCE), owners.split(ENCODED_AT_ONCE), strict=True):
+        code = sae.encode(rows, sparse=True)
+        _add(sums, owner[code.tokens()] * sae.width + code.latents, code.values)
+    means = SparseCode.from_dense(sums.view(len(counts), -1).div_(counts.clamp_min(1)[:, None]))
+    return sparse.csr_array(
+        tuple(each.cpu().numpy() for each in (means.values, means.latents, means.offsets)), means.shape
+    )
+
+
+def _pooled_latents(sae: SAE, pooled: sparse.csr_array) -> PooledLatents:
+    decoder, at_zero = sae.W_dec.detach().cpu(), sae.encode(torch.zeros(1, sae.d_in))[0].cpu()
+    scale = (
+        linear(decoder, sae.whitener.matrix.float()).norm(dim=1) if sae.whitener else torch.ones(sae.width)
+    )
+    return PooledLatents(pooled, decoder.numpy(), at_zero.numpy(), scale.numpy())
 
 
 def _add(sums: Tensor, places: Tensor, values: Tensor) -> Tensor:

@@ -7,9 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from isotrope.evaluation.intervals import Draws, mean_of, ratio, resample_weights
+from isotrope.evaluation.intervals import Draws, mean_of, ratio, resample_weights, widening, without_interval
 from isotrope.evaluation.residual_probes import Probe, train_probes
 from isotrope.evaluation.tasks import Problem, Task
+
+# For an interval.
+FEWEST_SEEDS, FEWEST_TEST_TEXTS = 3, 16
 
 
 class Binary(NamedTuple):
@@ -88,6 +91,8 @@ class PreparedTask:
         """[..., texts] predictions to [..., draws] accuracies."""
         places, weights = self._test_weights
         weights = weights[places[test.texts]]
+        if len(test.texts) < FEWEST_TEST_TEXTS:
+            weights[:, 1:] = np.nan
         return ratio(
             ((predictions == test.labels).astype(np.float32) @ weights).astype(float), weights.sum(0)
         )
@@ -95,4 +100,13 @@ class PreparedTask:
     def over_seeds(self, figures: list[dict[str, Draws]]) -> dict[str, Draws]:
         """The mean over seeds, which each draw resamples too."""
         weights = resample_weights(self.seeds, self._rng("seeds"))
-        return {name: mean_of([each[name] for each in figures], weights) for name in figures[0]}
+        means = {}
+        for name in figures[0]:
+            draws = mean_of([each[name] for each in figures])
+            by_seeds = mean_of([np.full_like(draws, each[name][0]) for each in figures], weights)
+            if self.seeds >= FEWEST_SEEDS:
+                draws = draws + widening(self.seeds) * (by_seeds - by_seeds[0])
+            # Where every resample agrees, there were too few texts to show a spread.
+            has_spread = np.isfinite(draws[1:]).any() and np.nanmax(draws) > np.nanmin(draws)
+            means[name] = draws if has_spread and self.seeds >= FEWEST_SEEDS else without_interval(draws)
+        return means

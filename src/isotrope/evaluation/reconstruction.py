@@ -1,17 +1,20 @@
 """Explained variance, sparsity and the other core figures that need no model."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from isotrope.errors import InputError
 from isotrope.evaluation.intervals import UNITS, Draws, for_units, ratio, resample_weights
+from isotrope.evaluation.metrics import TOKEN_METRICS, Encoded
 from isotrope.kernels import SparseCode
 from isotrope.sae import SAE
 
 # Firing counts are resampled in fewer groups of documents, to bound their memory.
-COUNT_GROUPS = 61
+COUNT_GROUPS = 127
 _FREQUENCIES = {"frac_alive": 0.0, "freq_over_1_percent": 0.01, "freq_over_10_percent": 0.1}
 _MEANS = "explained_variance_legacy", "l0", "l1", "mse", "cossim", "l2_norm_in", "l2_norm_out", "l2_ratio"
 
@@ -21,48 +24,81 @@ def independent(batches: Iterable[Tensor]) -> Iterable[tuple[Tensor, Tensor]]:
     return ((x, torch.arange(len(x))) for x in batches)
 
 
-def reconstruction(
-    sae: SAE, batches: Iterable[tuple[Tensor, Tensor]], rng: np.random.Generator
-) -> dict[str, Draws]:
-    """Each batch is [tokens, d] without excluded tokens, and their documents, which intervals resample."""
-    totals: dict[str, Tensor] = {}
-    centre, offsets = None, torch.zeros(UNITS, sae.d_out, dtype=torch.float64)
-    fired = torch.zeros(COUNT_GROUPS, sae.width, dtype=torch.int32, device=sae.device)
-    group_sizes = torch.zeros(COUNT_GROUPS, dtype=torch.int64)
-    for rows, documents in (batch for batch in batches if len(batch[0])):
-        read, x = sae.sides(rows.to(sae.device))
-        code = sae.encode(read, sparse=True)
+class TokenFigures:
+    """Sums over the documents of all tokens that are added. Documents are what intervals resample."""
+
+    def __init__(self, sae: SAE, metrics: Sequence[str] = ("core",)) -> None:
+        self.sae, self._with_core = sae, "core" in metrics
+        self._own = {name: TOKEN_METRICS[name] for name in metrics if name in TOKEN_METRICS}
+        self._sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(UNITS, dtype=torch.float64))
+        self._centre: Tensor | None = None  # any point near the mean keeps the variance's digits
+        self._offsets = torch.zeros(UNITS, sae.d_out, dtype=torch.float64)
+        self._fired = torch.zeros(COUNT_GROUPS, sae.width, dtype=torch.int32, device=sae.device)
+        self._group_sizes = torch.zeros(COUNT_GROUPS, dtype=torch.int64)
+
+    @torch.no_grad()
+    def add(self, rows: Tensor, documents: Tensor) -> None:
+        """A batch without excluded tokens, and the key of each one's document."""
+        if not len(rows):
+            return
+        sae, rows = self.sae, rows.to(self.sae.device)
+        x, target = sae.layout.inputs(rows), sae.layout.targets(rows)
+        code = sae.encode(x, sparse=True)
         groups = (documents % COUNT_GROUPS).to(sae.device)
-        fired.view(-1).index_add_(
+        self._fired.view(-1).index_add_(
             0, groups[code.tokens()] * sae.width + code.latents, (code.values != 0).int()
         )
-        group_sizes += groups.bincount(minlength=COUNT_GROUPS).cpu()
-        # Any point near the mean keeps the variance's digits.
-        centre = x.mean(0) if centre is None else centre
-        figures = _per_token(x, sae.output(code, read), code) | {"spread": (x - centre).square().sum(1)}
-        units, places = (documents % UNITS).cpu().unique(return_inverse=True)
-        members = torch.nn.functional.one_hot(places).T.to(x)
-        offsets[units] += (members @ (x - centre)).cpu()
-        for name, values in zip(figures, torch.stack(list(figures.values())).cpu().double(), strict=True):
-            totals.setdefault(name, torch.zeros(UNITS, dtype=torch.float64)).index_add_(
-                0, units[places], values
-            )
-    used = totals["tokens"] > 0
-    weights = resample_weights(int(used.sum()), rng)
-    sums = {name: weights @ each[used].numpy() for name, each in totals.items()}
-    tokens, batch_count = sums["tokens"], sums["batches"]
-    variance = sums["spread"] / tokens - ((weights @ offsets[used].numpy() / tokens[:, None]) ** 2).sum(1)
-    error, square = sums["batch_error"] / batch_count, sums["batch_square"] / batch_count
-    core = {
-        "explained_variance": 1 - ratio(sums["error"] / tokens, variance),
-        # SAEBench's own formula, in which the mean is never subtracted.
-        "explained_variance_uncentred": 1 - ratio(error, square - (square / sae.d_out) ** 2),
-        **{name: sums[name] / tokens for name in _MEANS},
-        "relative_reconstruction_bias": sums["batch_bias"] / batch_count,
-    }
-    sizes = group_sizes[group_sizes > 0].numpy()
-    frequencies = _frequencies(fired.cpu()[group_sizes > 0].numpy(), sizes, rng)
-    return for_units(core, totals["tokens"][used].numpy()) | for_units(frequencies, sizes)
+        self._group_sizes += groups.bincount(minlength=COUNT_GROUPS).cpu()
+
+        self._centre = target.mean(0) if self._centre is None else self._centre
+        batch, centred = Encoded(sae, x, target, code, sae.output(code, x)), target - self._centre
+        figures = _per_token(target, batch.x_hat, code) | {"spread": centred.square().sum(1)}
+        for name, metric in self._own.items():
+            values = figures[f"own {name}"] = metric(batch)
+            if not isinstance(values, Tensor) or values.shape != (len(x),):
+                raise InputError(f"the metric {name} must give a tensor with one number for each token")
+        units = (documents % UNITS).cpu()
+        for name, values in figures.items():
+            self._sums[name].index_add_(0, units, values.cpu().double())
+        present, places = units.unique(return_inverse=True)
+        self._offsets[present] += (torch.nn.functional.one_hot(places).T.to(centred) @ centred).cpu()
+
+    def draws(self, rng: np.random.Generator) -> dict[str, Draws]:
+        sizes = self._sums["tokens"]
+        if not sizes.any():
+            raise InputError("no tokens are left to score; all are special or over the limit on norms")
+        weights = resample_weights(int(sizes.count_nonzero()), rng)
+        sums = {name: weights @ each[sizes > 0].numpy() for name, each in self._sums.items()}
+        tokens, batches = sums["tokens"], sums["batches"]
+        own = for_units({name: sums[f"own {name}"] / tokens for name in self._own}, sizes.numpy())
+        if not self._with_core:
+            return own
+        mean_offset = weights @ self._offsets[sizes > 0].numpy() / tokens[:, None]
+        variance = sums["spread"] / tokens - (mean_offset**2).sum(1)
+        error, square = sums["batch_error"] / batches, sums["batch_square"] / batches
+        core = {
+            "explained_variance": 1 - ratio(sums["error"] / tokens, variance),
+            # SAEBench's own formula, in which the mean is never subtracted.
+            "explained_variance_uncentred": 1 - ratio(error, square - (square / self.sae.d_out) ** 2),
+            **{name: sums[name] / tokens for name in _MEANS},
+            "relative_reconstruction_bias": sums["batch_bias"] / batches,
+        }
+        used = self._group_sizes > 0
+        frequencies = _frequencies(self._fired.cpu()[used].numpy(), self._group_sizes[used].numpy(), rng)
+        # Ours come last, so that a user's metric cannot pass for one of them.
+        return own | for_units(core, sizes.numpy()) | for_units(frequencies, self._group_sizes.numpy())
+
+
+def reconstruction(
+    sae: SAE,
+    batches: Iterable[tuple[Tensor, Tensor]],
+    rng: np.random.Generator,
+    metrics: Sequence[str] = ("core",),
+) -> dict[str, Draws]:
+    figures = TokenFigures(sae, metrics)
+    for rows, documents in batches:
+        figures.add(rows, documents)
+    return figures.draws(rng)
 
 
 def _per_token(x: Tensor, x_hat: Tensor, code: SparseCode) -> dict[str, Tensor]:

@@ -11,8 +11,9 @@ from torch.nn.functional import normalize
 from isotrope.config import EvalConfig
 from isotrope.errors import InputError
 from isotrope.evaluation.intervals import Draws, estimates, resample_weights
+from isotrope.evaluation.metrics import TASK_METRICS, of_tokens
 from isotrope.evaluation.reconstruction import independent, reconstruction
-from isotrope.evaluation.scoring import PROBE_METRICS, Scores, describe
+from isotrope.evaluation.scoring import Scores, describe
 from isotrope.kernels import SparseCode
 from isotrope.sae import SAE
 from isotrope.simulation.features import SCORING, TrueFeatures
@@ -24,18 +25,18 @@ def is_synthetic(sae: SAE) -> bool:
 
 def score_synthetic(name: str, sae: SAE, config: EvalConfig) -> Scores:
     """On fresh tokens from the features that it was trained on."""
-    if idle := config.changed("model", "layer"):
-        raise InputError(f"{name} was trained on synthetic data, so {idle[0]} does not apply")
+    if unused := config.changed("model", "layer"):
+        raise InputError(f"{name} was trained on synthetic data, so {unused[0]} does not apply")
     record, rng = sae.metadata["isotrope"]["synthetic"], np.random.default_rng([config.seed, 0])
     truth, scores = TrueFeatures.recorded(record), Scores(name, {"synthetic": record} | describe(sae))
-    if "core" in config.metrics:
+    if of_tokens(config.metrics):
         batches = (part for x, _ in truth.first(SCORING, config.tokens) for part in x.split(2048))
-        scores.metrics |= estimates(reconstruction(sae, independent(batches), rng))
+        scores.metrics |= estimates(reconstruction(sae, independent(batches), rng, config.metrics))
     if "recovery" in config.metrics:
         scores.metrics |= estimates(recovery(sae, truth, truth.first(SCORING, config.tokens), rng))
     if config.changed("metrics"):
         scores.skipped |= {
-            each: "synthetic data has no texts" for each in config.metrics if each in PROBE_METRICS
+            each: "synthetic data has no texts" for each in config.metrics if each in TASK_METRICS
         }
     scores.skipped |= dict.fromkeys(config.changed("tasks", "data", "references"), "the data is synthetic")
     return scores
@@ -57,7 +58,7 @@ def recovery(
     for x, true in chunks:
         code = sae.encode(x, sparse=True)
         named = feature_of[code.latents.cpu()]
-        guessed = (code.tokens().cpu().long() * count + named)[(code.values.cpu() > 0) & (named >= 0)]
+        guessed = (code.tokens().cpu().long() * count + named)[(code.values.cpu() != 0) & (named >= 0)]
         actual = true.tokens().long() * count + true.latents
         both += (guessed[torch.isin(guessed, actual, assume_unique=True)] % count).bincount(minlength=count)
         either += (torch.cat([guessed, actual]) % count).bincount(minlength=count)

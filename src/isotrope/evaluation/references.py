@@ -7,7 +7,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from isotrope.evaluation.pooling import Latents
+from isotrope.evaluation.pooling import PooledLatents
 from isotrope.sae import SAE, TopK, Transcoder
 
 
@@ -18,9 +18,9 @@ class Basis:
     rows: np.ndarray  # [d, d]
     centre: np.ndarray  # [d]
 
-    def pooled(self, residual: np.ndarray) -> Latents:
+    def pooled(self, residual: np.ndarray) -> PooledLatents:
         coordinates = sparse.csr_array((residual - self.centre) @ self.rows.T)
-        return Latents(coordinates, self.rows, -self.centre @ self.rows.T, np.ones_like(self.centre))
+        return PooledLatents(coordinates, self.rows, -self.centre @ self.rows.T, np.ones_like(self.centre))
 
 
 def untrained(like: SAE, k: int, centre: Tensor, seed: int) -> SAE:

@@ -7,7 +7,7 @@ import numpy as np
 from numba import prange
 
 from isotrope.evaluation.tasks import Problem
-from isotrope.kernels.numba_tools import cached_jit, match_threads
+from isotrope.kernels.cpu.numba_tools import cached_jit, match_threads
 
 EPOCHS = 20
 # The batch size decides how biased SCR's probe gets, so it is part of the metric.

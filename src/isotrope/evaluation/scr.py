@@ -1,16 +1,29 @@
 """Spurious correlation removal: does ablating one signal's latents free a biased probe of it?"""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from isotrope.evaluation.ablation import Ablations, clean_accuracy, named
 from isotrope.evaluation.intervals import Draws
-from isotrope.evaluation.pooling import Latents
+from isotrope.evaluation.pooling import PooledLatents
 from isotrope.evaluation.prepared import PreparedTask, Probed
 
 SMALLEST_GAP = 0.001
 
 
-def scr(prepared: PreparedTask, latents: Latents, by_seed: list[list[Probed]]) -> dict[str, Draws] | str:
+def scr(prepared: PreparedTask, latents: PooledLatents) -> Iterator[tuple[str, dict[str, Draws] | str]]:
+    task = prepared.task
+    for pair, probes in zip(task.pairs, prepared.pair_probes, strict=True):
+        yield (
+            task.name if pair.name in task.name else f"{task.name}: {pair.name}",
+            scr_of_pair(prepared, latents, probes),
+        )
+
+
+def scr_of_pair(
+    prepared: PreparedTask, latents: PooledLatents, by_seed: list[list[Probed]]
+) -> dict[str, Draws] | str:
     """One pair's figures, or why it has none."""
     ablations = Ablations(prepared, latents, [probed for row in by_seed for probed in row[:2]], signed=False)
     figures, room = [], False

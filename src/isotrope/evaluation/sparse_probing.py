@@ -1,6 +1,7 @@
 """Sparse probing: how well the k latents that differ most between two classes tell them apart."""
 
 import warnings
+from collections.abc import Iterator
 
 import numpy as np
 from sklearn import config_context
@@ -8,13 +9,13 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 
 from isotrope.evaluation.intervals import Draws, mean_of
-from isotrope.evaluation.pooling import Latents
+from isotrope.evaluation.pooling import PooledLatents
 from isotrope.evaluation.prepared import Binary, PreparedTask
 
 KS = 1, 2, 5
 
 
-def sparse_probing(prepared: PreparedTask, latents: Latents) -> dict[str, Draws]:
+def sparse_probing(prepared: PreparedTask, latents: PooledLatents) -> Iterator[tuple[str, dict[str, Draws]]]:
     """The latents' scale decides which are picked, and how hard the probe's L2 penalty bites."""
     problems = [each for row in prepared.classes for each in row]
     differences = latents.mean_differences([each.train for each in problems])
@@ -50,7 +51,7 @@ def sparse_probing(prepared: PreparedTask, latents: Latents) -> dict[str, Draws]
             ]
         )
     same = {f"sae_top_{k}_test_accuracy_training_scale": figures[f"sae_top_{k}_test_accuracy"] for k in KS}
-    return same | figures
+    yield prepared.task.name, same | figures
 
 
 def _predictions(problem: Binary, train: np.ndarray, test: np.ndarray) -> np.ndarray:

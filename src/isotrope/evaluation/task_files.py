@@ -10,7 +10,7 @@ from typing import Any
 
 from isotrope.errors import InputError
 from isotrope.evaluation.tasks import Keys, Pair, Task
-from isotrope.paths import ABOUT_THE_DATA, find_files
+from isotrope.paths import ABOUT_THE_DATA, find_files, note_left_out
 from isotrope.text.documents import SAMPLE
 from isotrope.text.folders import saved_splits, without_descriptions
 from isotrope.text.tables import READERS, kind_of, read_rows
@@ -23,10 +23,6 @@ FEWEST = 16, 4  # training and test texts in a class, or in a cell of an SCR pai
 
 # As spreadsheets, R, pandas and databases write a missing value. "none" is too often a class.
 _MISSING = "nan", "na", "n/a", "#n/a", "<na>", "null"
-_SPLIT_NAMES = {"": "", "train": "train"} | dict.fromkeys(
-    ("test", "validation", "valid", "val", "dev"), "test"
-)
-
 Cell = tuple[str, str, str]  # split, label and confound
 Sample = dict[Cell, list[str]]
 # (label, confound) to that cell's training and test texts.
@@ -48,10 +44,21 @@ def find_tasks(names: Sequence[str]) -> list[Path]:
     return without_descriptions(found, ["text"])
 
 
+def _role(split: str) -> str | None:
+    """Whether a split is trained or tested on."""
+    match = re.fullmatch(
+        r"|(train)(ing)?([_-].*)?|(test(ing)?|val|valid|validation|dev|eval)([_-].*)?", split
+    )
+    return match and ("train" if match[1] else "test" if split else "")
+
+
 def files_of(task: Path) -> list[tuple[Path, str]]:
     """With the split that each stands for, if the task has several."""
-    splits = saved_splits(task) or {} if task.is_dir() else {"": [task]}
-    known = {name: files for name, files in splits.items() if _label(name) in _SPLIT_NAMES} or splits
+    splits = (saved_splits(task) or {}) if task.is_dir() else {"": [task]}
+    known = {name: files for name, files in splits.items() if _role(_label(name)) is not None} or splits
+    note_left_out(
+        [file for name in splits.keys() - known for file in splits[name]], "as neither train nor test"
+    )
     return [(file, name if len(known) > 1 else "") for name, files in known.items() for file in files]
 
 
@@ -157,8 +164,13 @@ class _Rows:
     def __iter__(self) -> Iterator[tuple[Cell, str]]:
         cells = set()
         for file, file_split in files_of(self.path):
+            # For `datasets`, classes are numbered from 0.
+            info = file.with_name("dataset_info.json")
+            has_class_names = info.exists() and b'"ClassLabel"' in info.read_bytes()
             for number, row in enumerate(read_rows(file, ["text"]), 1):
-                if not isinstance(text := row["text"] or "", str):
+                if not isinstance(text := row["text"], str) and not _label(text):
+                    continue
+                if not isinstance(text, str):
                     raise InputError(f"row {number} of {file} has a text that is not a string")
                 if not text.strip():
                     continue
@@ -167,15 +179,16 @@ class _Rows:
                         f"row {number} of {file} has no label; its columns are: {', '.join(row)}"
                     )
                 label, confound = _label(row.get("label")), _label(row.get("confound"))
-                if (split := _label(file_split or row.get("split"))) not in _SPLIT_NAMES:
+                if (role := _role(split := _label(file_split or row.get("split")))) is None:
                     raise InputError(f"row {number} of {file} has the split '{split}'; use train or test")
+                label = "" if label == "-1" and has_class_names else label
                 self.counts[label] += 1
                 cells.add((label, confound))
                 if len(self.counts) - ("" in self.counts) > MAX_CLASSES or len(cells) > MAX_CELLS:
                     limits = f"{MAX_CLASSES} labels, and {MAX_CELLS:,} pairs of label and confound"
                     raise InputError(f"{self.path} is past the limits of a task: {limits}")
                 if label:
-                    yield (_SPLIT_NAMES[split], label, confound), text.replace("\r\n", "\n")[: self.longest]
+                    yield (role, label, confound), text.replace("\r\n", "\n")[: self.longest]
 
     def labelled(self, sample: Sample) -> Sample:
         """Without −1 where the other labels show that it marks a missing one, as it does on the Hub."""
@@ -213,6 +226,8 @@ def _sample(rows: Iterable[tuple[Cell, str]], most: int, seed: int) -> Sample:
 
 
 def _split(sample: Sample, keys: Keys) -> Cells:
+    # A test split without labels, as many on the Hub are, leaves only the other to be split.
+    all_train = all(split == "train" for split, _, _ in sample)
     cells: Cells = defaultdict(lambda: ([], []))
     seen: set[Hashable] = set()
     for (split, label, confound), sampled in sorted(sample.items()):
@@ -220,7 +235,7 @@ def _split(sample: Sample, keys: Keys) -> Cells:
         by_key = dict(zip(keys(sampled), sampled, strict=True))
         texts = [text for key, text in by_key.items() if key not in seen]
         seen.update(by_key)
-        tested = {"train": 0, "test": len(texts), "": len(texts) // 5}[split]
+        tested = {"train": 0, "test": len(texts), "": len(texts) // 5}["" if all_train else split]
         cells[label, confound][0].extend(texts[tested:])
         cells[label, confound][1].extend(texts[:tested])
     return dict(sorted(cells.items()))

@@ -1,14 +1,16 @@
 """Targeted probe perturbation: does ablating a class's latents hurt that class's probe alone?"""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from isotrope.evaluation.ablation import Ablations, clean_accuracy, named
 from isotrope.evaluation.intervals import Draws
-from isotrope.evaluation.pooling import Latents
+from isotrope.evaluation.pooling import PooledLatents
 from isotrope.evaluation.prepared import PreparedTask
 
 
-def tpp(prepared: PreparedTask, latents: Latents) -> dict[str, Draws]:
+def tpp(prepared: PreparedTask, latents: PooledLatents) -> Iterator[tuple[str, dict[str, Draws]]]:
     """Unlike SAEBench, a probe meets the same negatives before and after, so ablating nothing scores 0."""
     by_seed = prepared.class_probes
     ablations = Ablations(prepared, latents, [probed for row in by_seed for probed in row], signed=True)
@@ -28,4 +30,4 @@ def tpp(prepared: PreparedTask, latents: Latents) -> dict[str, Draws]:
             | named("tpp_threshold_{}_intended_diff_only", intended)
             | named("tpp_threshold_{}_unintended_diff_only", unintended)
         )
-    return prepared.over_seeds(figures)
+    yield prepared.task.name, prepared.over_seeds(figures)

@@ -13,7 +13,7 @@ from isotrope.errors import InputError, explained
 from isotrope.formats import dictionary_learning, gemma_scope, saelens, sparsify
 from isotrope.formats.local_models import find_model, remember_model
 from isotrope.paths import expanded
-from isotrope.sae import SAE
+from isotrope.sae import SAE, JumpRelu, Relu, TopK
 from isotrope.text.held_out import DOCUMENT_KEYS, read_document_keys, write_document_keys
 
 _BY_WEIGHTS = {each.WEIGHTS: each for each in (saelens, sparsify, dictionary_learning, gemma_scope)}
@@ -49,6 +49,8 @@ def load(
 
 
 def write_sae(sae: SAE, folder: Path, format: str = "saelens") -> None:
+    if format != "saelens" and type(sae.activation) not in (JumpRelu, Relu, TopK):
+        raise InputError(f"{format} cannot hold the activation function of {sae.activation.name}")
     remember_model(sae)
     write_document_keys(folder, sae.training_documents)
     _WRITERS[format].write(sae, folder)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from isotrope.errors import InputError
 from isotrope.sae import SAE, JumpRelu, TopK, Transcoder
-from isotrope.sae.objective import Rule
+from isotrope.sae.activations import Activation
 
 # TransformerLens's short names, and the Hub ids that they stand for.
 _HUB_IDS = {
@@ -42,6 +42,16 @@ def recorded_model(sae: SAE, name: object) -> str | None:
     return hub_id(model) if model else None
 
 
+def unrecorded_data(sae: SAE) -> list[str]:
+    """The names of data that it was trained on, and of whose documents it has no record."""
+    names = [sae.metadata.get("dataset_path")] if sae.training_documents is None else []
+    return [
+        name
+        for name in (*names, *sae.metadata.get("isotrope", {}).get("unrecorded_data", ()))
+        if isinstance(name, str)
+    ]
+
+
 def without_paths(metadata: Any) -> Any:
     """A local model or data set goes by its name alone: SAEs are shared, and folder names can be private."""
     if isinstance(metadata, dict):
@@ -72,7 +82,7 @@ class Tensors:
 
     def sae(
         self,
-        rule: Rule,
+        activation: Activation,
         W_enc: Tensor,
         b_enc: Tensor,
         W_dec: Tensor,
@@ -87,16 +97,16 @@ class Tensors:
         d_out, width = b_dec.numel(), b_enc.numel()
         d_in = W_enc.shape[0] if transcodes and W_enc.ndim else d_out
         shapes = [(W_enc, (d_in, width)), (W_dec, (width, d_out)), (b_dec, (d_out,)), (b_enc, (width,))]
-        shapes += [(rule.threshold, (width,))] if isinstance(rule, JumpRelu) else []
+        shapes += [(activation.threshold, (width,))] if isinstance(activation, JumpRelu) else []
         shapes += [] if W_skip is None else [(W_skip, (d_out, d_in))]
         if any(tensor.shape != shape for tensor, shape in shapes):
             raise InputError(f"the tensors of {self.source} have shapes that do not fit together")
-        if isinstance(rule, TopK) and not (type(rule.k) is int and 0 < rule.k <= width):
-            raise InputError(f"{self.source} has k = {rule.k} for {width} latents")
+        if isinstance(activation, TopK) and not (type(activation.k) is int and 0 < activation.k <= width):
+            raise InputError(f"{self.source} has k = {activation.k} for {width} latents")
         known = {key: value for key, value in metadata.items() if value is not None}
         if transcodes:
-            return Transcoder(rule, W_enc, b_enc, W_dec, b_dec, known, W_skip)
-        return SAE(rule, W_enc, b_enc, W_dec, b_dec, known, centres_input)
+            return Transcoder(activation, W_enc, b_enc, W_dec, b_dec, known, W_skip)
+        return SAE(activation, W_enc, b_enc, W_dec, b_dec, known, centres_input)
 
 
 def block_of(metadata: dict[str, Any]) -> int | None:

@@ -9,7 +9,7 @@ import torch
 from isotrope.errors import InputError, explained
 from isotrope.formats.common import Tensors, after_block, block_of, refuse, without_paths
 from isotrope.sae import SAE, JumpRelu, Relu, TopK, Transcoder
-from isotrope.sae.gated import as_jumprelu
+from isotrope.sae.activations import gated_as_jumprelu
 from isotrope.storage import read_json, replacing, write_json
 
 WEIGHTS = "ae.pt"
@@ -34,12 +34,20 @@ def read(folder: Path) -> SAE:
         # Its own loader does the same.
         return sae.rescale_(sae.W_dec.norm(dim=1))
     if kind == "GatedAutoEncoder":
-        encoder = as_jumprelu(take("encoder.weight").t(), take("gate_bias"), take("mag_bias"), take("r_mag"))
+        encoder = gated_as_jumprelu(
+            take("encoder.weight").t(), take("gate_bias"), take("mag_bias"), take("r_mag")
+        )
         return tensors.sae(*encoder, take("decoder.weight").t(), take("decoder_bias"), metadata)
     if kind == "JumpReluAutoEncoder":
-        rule = JumpRelu(take("threshold"))
+        activation = JumpRelu(take("threshold"))
         return tensors.sae(
-            rule, take("W_enc"), take("b_enc"), take("W_dec"), take("b_dec"), metadata, centres_input=False
+            activation,
+            take("W_enc"),
+            take("b_enc"),
+            take("W_dec"),
+            take("b_dec"),
+            metadata,
+            centres_input=False,
         )
     if kind in ("AutoEncoderTopK", "BatchTopKSAE"):
         weights = take("encoder.weight").t(), take("encoder.bias"), take("decoder.weight").t(), take("b_dec")
@@ -90,20 +98,22 @@ def write(sae: SAE, folder: Path) -> None:
     encoder = {"encoder.weight": sae.W_enc.T, "encoder.bias": sae.encoder_bias(centres_input=True)}
     weights = encoder | {"decoder.weight": sae.W_dec.T}
     trainer: dict[str, Any]
-    if isinstance(sae.rule, TopK):
-        trainer = {"dict_class": "AutoEncoderTopK", "trainer_class": "TopKTrainer", "k": sae.rule.k}
+    if isinstance(sae.activation, TopK):
+        trainer = {"dict_class": "AutoEncoderTopK", "trainer_class": "TopKTrainer", "k": sae.activation.k}
         weights |= {
             "b_dec": sae.b_dec,
-            "k": torch.tensor(sae.rule.k, dtype=torch.int32),
+            "k": torch.tensor(sae.activation.k, dtype=torch.int32),
             "threshold": torch.tensor(-1.0),
         }
-    elif isinstance(sae.rule, Relu) and (sae.W_dec.norm(dim=1) - 1).abs().max() < 1e-5:
+    elif isinstance(sae.activation, Relu) and (sae.W_dec.norm(dim=1) - 1).abs().max() < 1e-5:
         trainer = {"dict_class": "AutoEncoder", "trainer_class": "StandardTrainerAprilUpdate"}
         weights |= {"bias": sae.b_dec}
     else:
         # AutoEncoder's loader would rescale a ReLU SAE's latents; this class with threshold 0 leaves them.
         trainer = {"dict_class": "JumpReluAutoEncoder", "trainer_class": "JumpReluTrainer"}
-        threshold = sae.rule.threshold if isinstance(sae.rule, JumpRelu) else torch.zeros_like(sae.b_enc)
+        threshold = (
+            sae.activation.threshold if isinstance(sae.activation, JumpRelu) else torch.zeros_like(sae.b_enc)
+        )
         weights = {"W_enc": sae.W_enc, "b_enc": sae.encoder_bias(centres_input=False), "threshold": threshold}
         weights |= {"W_dec": sae.W_dec, "b_dec": sae.b_dec}
     metadata = without_paths(sae.metadata)

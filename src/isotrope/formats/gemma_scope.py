@@ -25,10 +25,10 @@ def read(folder: Path) -> SAE:
         np.load(folder / WEIGHTS) as file,
     ):
         tensors = Tensors({name.replace("w_", "W_"): torch.from_numpy(file[name]) for name in file}, folder)
-    rule = JumpRelu(tensors.take("threshold"))
+    activation = JumpRelu(tensors.take("threshold"))
     W_enc, b_enc, W_dec, b_dec = map(tensors.take, ("W_enc", "b_enc", "W_dec", "b_dec"))
     return tensors.sae(
-        rule, W_enc, b_enc, W_dec, b_dec, _metadata(folder.absolute().as_posix()), centres_input=False
+        activation, W_enc, b_enc, W_dec, b_dec, _metadata(folder.absolute().as_posix()), centres_input=False
     )
 
 

@@ -25,12 +25,18 @@ def remember_model(sae: SAE) -> None:
             write_text(entry, str(model))
 
 
+def run_folder(sae_folder: Path) -> Path:
+    return sae_folder.parents[1] if sae_folder.parent.name == "snapshots" else sae_folder
+
+
 def find_model(sae: SAE, folder: Path) -> None:
     """Put its folder in the metadata, if the run's record or the cache knows one."""
     if not (entry := _entry(sae)):
         return
-    run = folder.parents[1] if folder.parent.name == "snapshots" else folder
-    known = read_record(run / "run.json").get("model_folder", []) if (run / "run.json").exists() else []
+    run, known = run_folder(folder), []
+    # The SAE is whole without its run's record.
+    with suppress(InputError):
+        known = read_record(run / "run.json").get("model_folder", [])
     remembered = [entry.read_text(encoding="utf-8")] if entry.exists() else []
     if model := found_again([*known, *remembered], run):
         sae.metadata["model_name"] = sae.metadata["isotrope"]["model"] = model

@@ -6,23 +6,27 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from isotrope.activations.exclusion import Exclusion
 from isotrope.activations.source import Provenance
+from isotrope.architectures import Architecture, architecture_named
 from isotrope.errors import InputError, explained
 from isotrope.formats.common import Tensors, refuse, without_paths
+from isotrope.recipe import Recipe
 from isotrope.sae import SAE, JumpRelu, Relu, TopK, Transcoder
-from isotrope.sae.gated import as_jumprelu
-from isotrope.sae.objective import Rule
-from isotrope.storage import check_version, read_json, stamped, write_json
+from isotrope.sae.activations import Activation, gated_as_jumprelu
+from isotrope.storage import check_version, entries_of, read_json, stamped, write_json
 from isotrope.tensor_files import read_tensors, write_tensors
 from isotrope.whitening import Whitener
 
 WEIGHTS = "sae_weights.safetensors"
 WHITENER = "whitener.safetensors"
 _INPUT = "input."
-FILES = "cfg.json", WEIGHTS, WHITENER
+# Before the name of a user's architecture, so that no other tool takes it for one that it knows.
+_OWN = "isotrope:"
+# In the order in which they are written.
+FILES = WHITENER, "cfg.json", WEIGHTS
 # Without a version of 6 or more, SAELens discards the metadata.
 SAELENS_VERSION = "6.0.0"
 _OLD_METADATA = (
@@ -36,9 +40,9 @@ _OLD_METADATA = (
 )
 
 
-def describe(provenance: Provenance, exclusion: Exclusion) -> dict[str, Any]:
+def describe(provenance: Provenance, exclusion: dict[str, Any]) -> dict[str, Any]:
     """The metadata of an SAE trained on these activations."""
-    ours = {"isotrope": stamped({"version": version("isotrope"), **asdict(provenance), **asdict(exclusion)})}
+    ours = {"isotrope": stamped({"version": version("isotrope"), **asdict(provenance), **exclusion})}
     if provenance.model is None:
         return ours
     hooks = {"hook_name": provenance.hook_name}
@@ -67,7 +71,7 @@ def write(sae: SAE, folder: Path) -> None:
         "b_dec": sae.b_dec,
     }
     config = {
-        "architecture": "standard" if isinstance(sae.rule, Relu) else sae.rule.name,
+        "architecture": "standard" if isinstance(sae.activation, Relu) else sae.activation.name,
         "d_in": sae.d_in,
         "d_sae": sae.width,
         "dtype": "float32",
@@ -77,19 +81,22 @@ def write(sae: SAE, folder: Path) -> None:
         "reshape_activations": "none",
         "metadata": {"sae_lens_version": SAELENS_VERSION} | without_paths(sae.metadata),
     }
-    if isinstance(sae.rule, TopK):
-        config |= {"k": sae.rule.k, "rescale_acts_by_decoder_norm": False}
-    if isinstance(sae.rule, JumpRelu):
-        tensors |= {"threshold": sae.rule.threshold}
+    if isinstance(sae.activation, TopK):
+        config |= {"k": sae.activation.k, "rescale_acts_by_decoder_norm": False}
+    if isinstance(sae.activation, JumpRelu):
+        tensors |= {"threshold": sae.activation.threshold}
     whiteners = sae.whitener.tensors() if sae.whitener else {}
     if isinstance(sae, Transcoder):
-        kind = "" if isinstance(sae.rule, Relu) else f"{sae.rule.name}_"
+        kind = "" if isinstance(sae.activation, Relu) else f"{sae.activation.name}_"
         config |= {
             "architecture": kind + "skip_" * (sae.W_skip is not None) + "transcoder",
             "d_out": sae.d_out,
         }
         tensors |= {} if sae.W_skip is None else {"W_skip": sae.W_skip}
         whiteners |= sae.input_whitener.tensors(_INPUT) if sae.input_whitener else {}
+    if isinstance(sae.activation, Architecture):
+        config |= {"architecture": _OWN + sae.activation.name, "recipe": asdict(sae.activation.recipe)}
+        tensors |= {f"activation.{name}": each.clone() for name, each in sae.activation.state_dict().items()}
     if whiteners:
         write_tensors(folder / WHITENER, whiteners)
     write_json(folder / "cfg.json", config)
@@ -104,37 +111,20 @@ def read(folder: Path) -> SAE:
     }
     check_version(metadata.get("isotrope", {}), folder)
     _check_supported(config, metadata, folder)
-    # Files from before SAELens 6 name TopK as an activation function.
-    function = config.get("activation_fn_str") or config.get("activation_fn") or "relu"
-    if function not in ("relu", "topk"):
-        raise refuse(folder, f"the activation function '{function}'")
-    architecture = config.get("architecture", "standard")
-    if function == "topk" and architecture == "standard":
-        architecture = "topk"
-    if transcoder := re.fullmatch(r"(?:(topk|jumprelu)_)?(skip_)?transcoder", architecture):
-        architecture = transcoder[1] or "standard"
-
-    rule: Rule
-    if architecture not in ("standard", "topk", "jumprelu", "gated"):
-        raise refuse(folder, f"the architecture '{architecture}'")
-    if architecture == "gated":
-        rule, W_enc, b_enc = as_jumprelu(*map(tensors.take, ("W_enc", "b_gate", "b_mag", "r_mag")))
-    else:
-        W_enc, b_enc, rule = tensors.take("W_enc"), tensors.take("b_enc"), Relu()
-    if architecture == "topk":
-        rule = TopK(config.get("k") or (config.get("activation_fn_kwargs") or {}).get("k", 100))
-    elif architecture == "standard" and "k" in config:
-        raise InputError(f"{folder} is marked as a ReLU SAE, yet has a k")
-    elif architecture == "jumprelu":
-        logarithmic = "log_threshold" in tensors.left
-        rule = JumpRelu(tensors.take("log_threshold").exp() if logarithmic else tensors.take("threshold"))
+    architecture = _architecture(config, folder)
+    transcoder = re.fullmatch(r"(?:(topk|jumprelu)_)?(skip_)?transcoder", architecture)
+    transcodes, skips = bool(transcoder), bool(transcoder and transcoder[2])
+    architecture = transcoder[1] or "standard" if transcoder else architecture
+    activation, W_enc, b_enc = _encoder(architecture, config, tensors)
+    if isinstance(activation, Architecture):
+        transcodes, skips = activation.recipe.transcode, activation.recipe.skip
     if "scaling_factor" in tensors.left and not (tensors.take("scaling_factor") == 1).all():
         raise refuse(folder, "a fine-tuned scaling_factor")
 
     centres = config.get("apply_b_dec_to_input", True)
-    W_skip = tensors.take("W_skip") if transcoder and transcoder[2] else None
+    W_skip = tensors.take("W_skip") if skips else None
     weights = W_enc, b_enc, tensors.take("W_dec"), tensors.take("b_dec")
-    sae = tensors.sae(rule, *weights, metadata, centres, bool(transcoder), W_skip)
+    sae = tensors.sae(activation, *weights, metadata, centres, transcodes, W_skip)
     if (config.get("d_in", sae.d_in), config.get("d_sae") or sae.width) != (sae.d_in, sae.width):
         raise InputError(f"the sizes in {folder / 'cfg.json'} are not those of its tensors")
     if architecture == "topk" and config.get("rescale_acts_by_decoder_norm"):
@@ -145,6 +135,46 @@ def read(folder: Path) -> SAE:
             if isinstance(sae, Transcoder) and f"{_INPUT}mean" in saved:
                 sae.input_whitener = Whitener.from_tensors(saved, _INPUT)
     return sae
+
+
+def _architecture(config: dict[str, Any], folder: Path) -> str:
+    """Files from before SAELens 6 name TopK as an activation function."""
+    function = config.get("activation_fn_str") or config.get("activation_fn") or "relu"
+    if function not in ("relu", "topk"):
+        raise refuse(folder, f"the activation function '{function}'")
+    architecture = config.get("architecture", "standard")
+    return "topk" if function == "topk" and architecture == "standard" else architecture
+
+
+def _encoder(
+    architecture: str, config: dict[str, Any], tensors: Tensors
+) -> tuple[Activation, Tensor, Tensor]:
+    activation: Activation
+    if architecture == "gated":
+        return gated_as_jumprelu(*map(tensors.take, ("W_enc", "b_gate", "b_mag", "r_mag")))
+    if architecture == "topk":
+        activation = TopK(config.get("k") or (config.get("activation_fn_kwargs") or {}).get("k", 100))
+    elif architecture == "standard":
+        if "k" in config:
+            raise InputError(f"{tensors.source} is marked as a ReLU SAE, yet has a k")
+        activation = Relu()
+    elif architecture == "jumprelu":
+        logarithmic = "log_threshold" in tensors.left
+        activation = JumpRelu(
+            tensors.take("log_threshold").exp() if logarithmic else tensors.take("threshold")
+        )
+    elif architecture.startswith(_OWN):
+        with torch.random.fork_rng([]), entries_of(tensors.source / "cfg.json"):
+            activation = architecture_named(architecture.removeprefix(_OWN))(
+                Recipe.from_dict(config["recipe"])
+            )
+            activation.load_state_dict(
+                {name: tensors.left.pop(f"activation.{name}") for name in activation.state_dict()}
+            )
+        activation.eval().requires_grad_(False)
+    else:
+        raise refuse(tensors.source, f"the architecture '{architecture}'")
+    return activation, tensors.take("W_enc"), tensors.take("b_enc")
 
 
 def _check_supported(config: dict[str, Any], metadata: dict[str, Any], folder: Path) -> None:

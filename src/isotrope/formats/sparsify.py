@@ -26,12 +26,12 @@ def read(folder: Path) -> SAE:
     if skips and not transcodes:
         raise refuse(folder, "skip_connection without transcode")
     b_enc, k = tensors.take("encoder.bias"), config.get("k", 32)
-    rule = Relu() if k == len(b_enc) else TopK(k)
+    activation = Relu() if k == len(b_enc) else TopK(k)
     metadata = (
         read_json(path) if (path := folder / METADATA).exists() else _from_surroundings(folder.absolute())
     )
     return tensors.sae(
-        rule,
+        activation,
         tensors.take("encoder.weight").t(),
         b_enc,
         tensors.take("W_dec"),
@@ -52,7 +52,7 @@ def _from_surroundings(folder: Path) -> dict[str, Any]:
 
 
 def write(sae: SAE, folder: Path) -> None:
-    if isinstance(sae.rule, JumpRelu) and sae.rule.threshold.any():
+    if isinstance(sae.activation, JumpRelu) and sae.activation.threshold.any():
         raise InputError("sparsify has no thresholds, so it cannot hold a JumpReLU, Gated or BatchTopK SAE")
     if sae.d_in != sae.d_out:
         raise InputError("sparsify cannot hold a transcoder whose input and output differ in size")
@@ -61,7 +61,7 @@ def write(sae: SAE, folder: Path) -> None:
         "num_latents": sae.width,
         "activation": "topk",
         # Keeping every latent is a ReLU.
-        "k": sae.rule.k if isinstance(sae.rule, TopK) else sae.width,
+        "k": sae.activation.k if isinstance(sae.activation, TopK) else sae.width,
         "normalize_decoder": False,
     }
     weights = {"encoder.weight": sae.W_enc.T, "W_dec": sae.W_dec, "b_dec": sae.b_dec}

@@ -8,9 +8,9 @@ from isotrope.errors import InputError
 from isotrope.kernels.code import SparseCode
 from isotrope.kernels.dense import DenseKernels
 from isotrope.kernels.gradient import RowGradient
-from isotrope.kernels.portable import PortableKernels, Usage
+from isotrope.kernels.portable import FiringStats, PortableKernels
 
-__all__ = ["DenseKernels", "PortableKernels", "RowGradient", "SparseCode", "Usage", "kernels_for"]
+__all__ = ["DenseKernels", "FiringStats", "PortableKernels", "RowGradient", "SparseCode", "kernels_for"]
 
 
 def kernels_for(device: torch.device, dtype: torch.dtype, name: str = "auto") -> PortableKernels:
@@ -21,16 +21,16 @@ def kernels_for(device: torch.device, dtype: torch.dtype, name: str = "auto") ->
     if name == "triton":
         if device.type != "cuda" or not find_spec("triton"):
             raise InputError("--kernels triton needs a CUDA device and the triton package")
-        from isotrope.kernels.cuda import TritonKernels
+        from isotrope.kernels.cuda.backend import TritonKernels
 
         return TritonKernels(device, dtype)
     # Triton is not CUDA's default, because its kernels have not yet run on a GPU.
     if name == "portable" or device.type != "cpu":
         return PortableKernels(device, dtype if dtype.is_floating_point else torch.float32)
     if dtype == torch.int16:
-        from isotrope.kernels.cpu_fixed import FixedPointKernels
+        from isotrope.kernels.cpu.int16_backend import FixedPointKernels
 
         return FixedPointKernels(device)
-    from isotrope.kernels.cpu import CpuKernels
+    from isotrope.kernels.cpu.backend import CpuKernels
 
     return CpuKernels(device, dtype)

@@ -68,6 +68,16 @@ class SparseCode:
             self, offsets=before[self.offsets], latents=self.latents[places], values=self.values[places]
         )
 
+    def transposed(self) -> tuple[Self, Tensor]:
+        """As [width, tokens], and where each of its entries was."""
+        latents, order = self.latents.sort(stable=True)
+        edges = torch.arange(self.width + 1, dtype=torch.int32, device=latents.device)
+        offsets, shape = (
+            torch.searchsorted(latents, edges, out_int32=True),
+            (self.width, len(self.offsets) - 1),
+        )
+        return type(self)(offsets, self.tokens()[order], self.values[order], shape), order
+
     def per_entry(self, numbers: Tensor) -> Tensor:
         """Each entry's latent's number."""
         return numbers.index_select(0, self.latents)

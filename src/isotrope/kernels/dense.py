@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from isotrope.kernels.gradient import RowGradient
-from isotrope.kernels.portable import PortableKernels, Usage
+from isotrope.kernels.portable import FiringStats, PortableKernels
 
 
 class DenseKernels:
@@ -12,7 +12,7 @@ class DenseKernels:
 
     def __init__(self, sparse: PortableKernels) -> None:
         self.sparse = sparse
-        self.dtype, self._product = sparse.code_dtype, sparse.product
+        self.dtype, self._matmul = sparse.code_dtype, sparse.matmul
 
     def positive(self, x: Tensor, encoder: Tensor, bias: Tensor, trimmed: bool = True) -> Tensor:
         code = self.sparse.scratch("code", len(x), len(encoder), self.dtype)
@@ -28,18 +28,18 @@ class DenseKernels:
         return code.scatter_add_(1, latents.long(), values.to(self.dtype))
 
     def decode(self, code: Tensor, decoder: Tensor) -> Tensor:
-        return self._product(code, decoder.T, decoder.new_empty(len(code), decoder.shape[1]))
+        return self._matmul(code, decoder.T, decoder.new_empty(len(code), decoder.shape[1]))
 
     def reconstruct(
         self, code: Tensor, decoder: Tensor, target: Tensor, weights: Tensor, cost: Tensor
     ) -> tuple[Tensor, Tensor]:
         decoder = self.sparse.rounded("weight", decoder, self.dtype)
-        error = self._product(code, decoder.T, torch.empty_like(target)).sub_(target)
-        return error, self.pull_back(code, decoder, error * weights, cost)
+        error = self._matmul(code, decoder.T, torch.empty_like(target)).sub_(target)
+        return error, self.decode_backward(code, decoder, error * weights, cost)
 
-    def pull_back(self, code: Tensor, decoder: Tensor, d_output: Tensor, cost: Tensor) -> Tensor:
+    def decode_backward(self, code: Tensor, decoder: Tensor, d_output: Tensor, cost: Tensor) -> Tensor:
         d_pre = self.sparse.scratch("d_pre", len(code), len(decoder), self.dtype)
-        self._product(d_output, decoder, d_pre, cost)
+        self._matmul(d_output, decoder, d_pre, cost)
         return torch.ops.aten.threshold_backward(d_pre, code, 0, grad_input=d_pre)
 
     def gradients(
@@ -50,7 +50,7 @@ class DenseKernels:
         d_output: Tensor,
         d_encoder: RowGradient,
         d_decoder: RowGradient,
-    ) -> Usage:
-        self._product(d_pre.T, x.T, d_encoder.values)
-        self._product(code.T, d_output.T, d_decoder.values)
-        return self.sparse.dense_usage(code, d_pre)
+    ) -> FiringStats:
+        self._matmul(d_pre.T, x.T, d_encoder.values)
+        self._matmul(code.T, d_output.T, d_decoder.values)
+        return self.sparse.dense_firing(code, d_pre)

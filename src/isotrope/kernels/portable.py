@@ -1,21 +1,21 @@
 """The sparse operations in plain PyTorch, for any device. Other back ends override these methods."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from isotrope.kernels.code import SparseCode
 from isotrope.kernels.gradient import RowGradient
-from isotrope.kernels.product import linear
+from isotrope.kernels.matmul import linear
 
 
-class Usage(NamedTuple):
+class FiringStats(NamedTuple):
     """Per-latent sums over a batch."""
 
     count: Tensor  # type: ignore[assignment]  # tokens on which the latent fired
-    mass: Tensor  # its activations
+    activation_sum: Tensor  # its activations
     d_bias: Tensor  # its pre-activations' gradients
 
 
@@ -24,14 +24,27 @@ def float_keys(floats: Tensor) -> Tensor:
     return floats.view(torch.int16 if floats.dtype == torch.bfloat16 else torch.int32)
 
 
-def dense_adam(weights: Tensor, gradient: Tensor, mean: Tensor, square: Tensor, numbers: Tensor) -> None:
+class AdamScalars(NamedTuple):
+    """The entries of the tensor that back ends take as `scalars`, in order."""
+
+    step_size: Any  # the learning rate over the first moment's bias correction
+    one_minus_beta1: Any
+    one_minus_beta2: Any
+    root_correction: Any  # of the second moment's bias
+    epsilon: Any
+    clip: Any  # the factor that clips the gradient
+
+
+def dense_adam(
+    weights: Tensor, gradient: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, scalars: Tensor
+) -> None:
     """In place. The gradient is spent."""
-    rate, share1, share2, root_correction, epsilon, clip = numbers
-    gradient *= clip
-    mean.lerp_(gradient, share1)
-    square.lerp_(gradient.square_(), share2)
-    scale = torch.sqrt(square, out=gradient).div_(root_correction).add_(epsilon)
-    weights.addcdiv_(mean, scale.div_(rate), value=-1)
+    adam = AdamScalars(*scalars)
+    gradient *= adam.clip
+    exp_avg.lerp_(gradient, adam.one_minus_beta1)
+    exp_avg_sq.lerp_(gradient.square_(), adam.one_minus_beta2)
+    denominator = torch.sqrt(exp_avg_sq, out=gradient).div_(adam.root_correction).add_(adam.epsilon)
+    weights.addcdiv_(exp_avg, denominator.div_(adam.step_size), value=-1)
 
 
 class PortableKernels:
@@ -84,7 +97,7 @@ class PortableKernels:
         for chunk in self.rounded("rows", x, self.dtype).split(self.chunk_rows(len(encoder))):
             yield linear(chunk, weight, bias)
 
-    def product(self, a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None = None) -> Tensor:
+    def matmul(self, a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None = None) -> Tensor:
         """out = a @ b.T + bias, all dense."""
         a, b = a.to(self.dtype), b.to(self.dtype)
         if self.dtype == torch.float32:
@@ -108,6 +121,11 @@ class PortableKernels:
         counts, latents, values = (torch.cat(parts) for parts in zip(*chunks, strict=True))
         return SparseCode.from_counts(counts, latents, values, len(encoder))
 
+    def above(self, x: Tensor, encoder: Tensor, bias: Tensor, floors: Tensor) -> SparseCode:
+        """The pre-activations that exceed their latent's floor."""
+        code = self.positive(x, encoder, bias - floors)
+        return code.with_values(code.values + code.per_entry(floors))
+
     def _top_k(self, pre: Tensor, k: int) -> tuple[Tensor, Tensor]:
         values, latents = pre.topk(k, sorted=False)
         return values.relu(), latents
@@ -125,9 +143,9 @@ class PortableKernels:
         """For the loss ½·Σ weights·error² + Σ cost·code, with error = code @ decoder − target:
         the error, and the gradient at each entry's pre-activation."""
         error = self.decode(code, decoder) - target
-        return error, self.pull_back(code, decoder, error * weights, cost)
+        return error, self.decode_backward(code, decoder, error * weights, cost)
 
-    def pull_back(self, code: SparseCode, decoder: Tensor, d_output: Tensor, cost: Tensor) -> Tensor:
+    def decode_backward(self, code: SparseCode, decoder: Tensor, d_output: Tensor, cost: Tensor) -> Tensor:
         """The gradient at each entry that fired, given that at the output and each latent's cost."""
         # The gradient of embedding_bag's weights, which spares a copy of each entry's row.
         d_values = torch.ops.aten._embedding_bag_per_sample_weights_backward(
@@ -143,22 +161,19 @@ class PortableKernels:
         d_output: Tensor,
         d_encoder: RowGradient,
         d_decoder: RowGradient,
-    ) -> Usage:
+    ) -> FiringStats:
         """Set `d_encoder` to d_pre.T @ x, and `d_decoder` to code.T @ d_output."""
-        latents, order = code.latents.sort(stable=True)
-        edges = torch.arange(code.width + 1, dtype=torch.int32, device=self.device)
-        starts = torch.searchsorted(latents, edges, out_int32=True)
-        by_latent = SparseCode(starts, code.tokens()[order], code.values[order], (code.width, len(x)))
+        by_latent, order = code.transposed()
         d_decoder.values.copy_(by_latent.times(d_output))
         d_encoder.values.copy_(by_latent.with_values(d_pre[order]).times(x))
-        return Usage(*map(code.per_latent, ((code.values > 0).float(), code.values, d_pre)))
+        return FiringStats(*map(code.per_latent, ((code.values > 0).float(), code.values, d_pre)))
 
-    def dense_usage(self, code: Tensor, d_pre: Tensor) -> Usage:
+    def dense_firing(self, code: Tensor, d_pre: Tensor) -> FiringStats:
         """Of [tokens, width] tensors. `d_pre` is spent."""
-        d_bias, mass = d_pre.sum(0).float(), code.sum(0).float()
-        return Usage(torch.sign(code, out=d_pre).sum(0).float(), mass, d_bias)
+        d_bias, activation_sum = d_pre.sum(0).float(), code.sum(0).float()
+        return FiringStats(torch.sign(code, out=d_pre).sum(0).float(), activation_sum, d_bias)
 
-    def settle(self, gradient: RowGradient, rows: Tensor) -> Tensor:
+    def materialise(self, gradient: RowGradient, rows: Tensor) -> Tensor:
         """The whole gradient of the weights `rows`, as a matrix."""
         if gradient.extra:
             gradient.values.index_add_(0, *gradient.extra)
@@ -171,16 +186,12 @@ class PortableKernels:
 
     def squared_norm(self, gradient: RowGradient, rows: Tensor) -> Tensor:
         # Row by row, because one float32 sum over millions of squares loses digits.
-        return self.settle(gradient, rows).norm(dim=1).square().sum()
+        return self.materialise(gradient, rows).norm(dim=1).square().sum()
 
     def adam(
-        self, rows: Tensor, gradient: RowGradient, mean: Tensor, square: Tensor, numbers: Tensor
+        self, rows: Tensor, gradient: RowGradient, exp_avg: Tensor, exp_avg_sq: Tensor, scalars: Tensor
     ) -> None:
-        """Update `rows` and both moments, after `squared_norm`.
-
-        `numbers` holds the rate over the first moment's bias correction, 1 − β₁, 1 − β₂, the root of the
-        second moment's correction, ε, and the factor that clips the gradient.
-        """
-        dense_adam(rows, gradient.values, mean, square, numbers)
+        """Update `rows` and both moments, after `squared_norm`."""
+        dense_adam(rows, gradient.values, exp_avg, exp_avg_sq, scalars)
         if gradient.tangent:
             rows /= rows.norm(dim=1, keepdim=True).clamp_min(1e-12)

@@ -1,9 +1,7 @@
-"""The trained SAE, and one file for each architecture."""
+"""The trained SAE."""
 
-from isotrope.sae.jumprelu import JumpRelu
+from isotrope.sae.activations import Activation, JumpRelu, Relu, TopK
 from isotrope.sae.model import SAE
-from isotrope.sae.relu import Relu
-from isotrope.sae.topk import TopK
 from isotrope.sae.transcoder import Transcoder
 
-__all__ = ["SAE", "JumpRelu", "Relu", "TopK", "Transcoder"]
+__all__ = ["SAE", "Activation", "JumpRelu", "Relu", "TopK", "Transcoder"]

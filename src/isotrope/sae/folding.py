@@ -37,7 +37,7 @@ def unfold(sae: SAE, whitener: Whitener, input_whitener: Whitener | None = None)
 def _moved(sae: SAE, before: tuple[Tensor, Tensor], after: tuple[Tensor, Tensor]) -> SAE:
     """The SAE between two affine maps, each a matrix and a shift, as one SAE on the CPU."""
     (inward, offset), (outward, shift) = before, after
-    rule, old_b_dec = copy.deepcopy(sae.rule), sae.b_dec.cpu().double()
+    activation, old_b_dec = copy.deepcopy(sae.activation), sae.b_dec.cpu().double()
     W_enc, W_dec = _times(sae.W_enc.T, inward).T, _times(sae.W_dec, outward.T)
     b_dec = outward @ old_b_dec + shift
 
@@ -47,9 +47,9 @@ def _moved(sae: SAE, before: tuple[Tensor, Tensor], after: tuple[Tensor, Tensor]
 
     if not isinstance(sae, Transcoder):
         centre = inward @ b_dec.float().double() + offset - old_b_dec * sae.centres_input
-        return SAE(rule, W_enc, b_enc(centre), W_dec, b_dec.float(), sae.metadata).cpu()
+        return SAE(activation, W_enc, b_enc(centre), W_dec, b_dec.float(), sae.metadata).cpu()
     W_skip = None
     if sae.W_skip is not None:
         skipping = outward @ sae.W_skip.cpu().double()
         W_skip, b_dec = (skipping @ inward).float(), b_dec + skipping @ offset
-    return Transcoder(rule, W_enc, b_enc(offset), W_dec, b_dec.float(), sae.metadata, W_skip).cpu()
+    return Transcoder(activation, W_enc, b_enc(offset), W_dec, b_dec.float(), sae.metadata, W_skip).cpu()

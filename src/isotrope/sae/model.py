@@ -1,9 +1,11 @@
 """The trained SAE. It takes raw activations and gives raw activations back."""
 
 import copy
+import os
 import zlib
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal, Self, overload
 
 import numpy as np
@@ -12,22 +14,21 @@ from torch import Tensor, nn
 
 from isotrope.errors import InputError
 from isotrope.kernels import SparseCode, kernels_for
-from isotrope.kernels.product import linear
-from isotrope.sae.jumprelu import JumpRelu
-from isotrope.sae.objective import Rule
-from isotrope.sae.topk import TopK
+from isotrope.kernels.matmul import linear
+from isotrope.layout import Layout, Span
+from isotrope.sae.activations import Activation, JumpRelu, TopK
 from isotrope.whitening import Whitener
 
 
 class SAE(nn.Module):
-    """latents = rule((x − b_dec) @ W_enc + b_enc), and x̂ = latents @ W_dec + b_dec.
+    """latents = activation((x − b_dec) @ W_enc + b_enc), and x̂ = latents @ W_dec + b_dec.
 
     `metadata` has SAELens's keys, among them `model_name` and `hook_name`.
     """
 
     def __init__(
         self,
-        rule: Rule,
+        activation: Activation,
         W_enc: Tensor,
         b_enc: Tensor,
         W_dec: Tensor,
@@ -36,7 +37,7 @@ class SAE(nn.Module):
         centres_input: bool = True,
     ) -> None:
         super().__init__()
-        self.rule, self.metadata = rule, metadata or {}
+        self.activation, self.metadata = activation, metadata or {}
         self.centres_input = centres_input  # False where b_dec is not subtracted from the input
         self.whitener: Whitener | None = None  # for reference only: it is already folded in
         self.training_documents: np.ndarray | None = None  # their keys, so that none is scored on
@@ -61,8 +62,8 @@ class SAE(nn.Module):
 
     @property
     def architecture(self) -> str:
-        """As it was trained. BatchTopK and Gated SAEs are saved with a JumpReLU rule."""
-        return self.metadata.get("training_architecture") or self.rule.name
+        """As it was trained. BatchTopK and Gated SAEs are saved as JumpReLU ones."""
+        return self.metadata.get("training_architecture") or self.activation.name
 
     @property
     def device(self) -> torch.device:
@@ -82,25 +83,22 @@ class SAE(nn.Module):
             return self.encode(x, sparse=True).to_dense()
         x = x - self.b_dec if self.centres_input else x
         if not sparse:
-            return self.rule.activate(linear(x, self.W_enc.T, self.b_enc))
+            return self.activation(linear(x, self.W_enc.T, self.b_enc))
         with torch.no_grad():
             kernels = kernels_for(self.device, torch.float32, self.kernels)
             rows = x.reshape(-1, self.d_in)
             # The kernels compare bits and scale rows, which loses NaN and infinity.
             if rows.sum(dtype=torch.float32).isfinite():
-                code = self.rule.select(kernels, rows, self.W_enc.T, self.b_enc)
+                code = self.activation.select(kernels, rows, self.W_enc.T, self.b_enc)
             else:
-                dense = (
-                    self.rule.activate(linear(part, self.W_enc.T, self.b_enc)) for part in rows.split(256)
-                )
-                code = SparseCode.joined(list(map(SparseCode.from_dense, dense)))
+                code = Activation.select(self.activation, kernels, rows, self.W_enc.T, self.b_enc)
         return replace(code, shape=(*x.shape[:-1], self.width))
 
     def _selects_faster(self, x: Tensor) -> bool:
         """On a CPU, sorting each row takes longer than the sparse path, which gives no gradient."""
         tracked = torch.is_grad_enabled() and any(each.requires_grad for each in (x, *self.parameters()))
         plain = x.is_cpu and x.dtype == torch.float32 and not tracked
-        return plain and isinstance(self.rule, TopK) and x.numel() >= 256 * self.d_in
+        return plain and isinstance(self.activation, TopK) and x.numel() >= 256 * self.d_in
 
     def decode(self, latents: Tensor | SparseCode) -> Tensor:
         """[..., width] latents to [..., d] activations."""
@@ -120,30 +118,46 @@ class SAE(nn.Module):
         """The whole output for x, given its latents."""
         return self.decode(latents)
 
-    def sides(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """What it reads and what it should give, in rows from a source of activations."""
-        return rows, rows
+    @property
+    def layout(self) -> Layout:
+        """Of the rows that it is trained and scored on."""
+        return Layout.of(self.d_in)
+
+    @property
+    def whiteners(self) -> dict[Span, Whitener]:
+        """For reference only, as far as they are known."""
+        pairs = zip(
+            reversed(self.layout.spans), (self.whitener, getattr(self, "input_whitener", None)), strict=False
+        )
+        return {span: whitener for span, whitener in pairs if whitener}
+
+    def save(self, folder: str | os.PathLike[str], format: str = "saelens") -> Path:
+        """Write it to a new or empty folder, from which `isotrope.load` opens it."""
+        # Imported here because the formats are built on this class.
+        from isotrope.commands.export import export
+
+        return export(self, format=format, out=folder)
 
     def rescaled(self, factors: Tensor) -> Self:
         return copy.deepcopy(self).rescale_(factors)
 
     @torch.no_grad()
     def rescale_(self, factors: Tensor) -> Self:
-        """Each latent times its factor, and its decoder row over it. Only a TopK SAE's output changes."""
+        """Each latent times its factor, and its decoder row over it. See `Activation.free_scales`."""
         factors = torch.where(factors > 0, factors, 1)
         for each in self.W_enc, self.b_enc:
             each.mul_(factors)
         self.W_dec.div_(factors[:, None])
-        if isinstance(self.rule, JumpRelu):
-            self.rule = JumpRelu(self.rule.threshold * factors)
+        if isinstance(self.activation, JumpRelu):
+            self.activation = JumpRelu(self.activation.threshold * factors)
         return self
 
     def joined(self, join: Callable[[Tensor], Tensor]) -> Self:
         """In place, each tensor with a row per latent becomes what `join` makes of it."""
         self.W_enc.data, self.W_dec.data = join(self.W_enc.data.T).T, join(self.W_dec.data)
         self.b_enc.data = join(self.b_enc.data)
-        if isinstance(self.rule, JumpRelu):
-            self.rule = JumpRelu(join(self.rule.threshold))
+        if isinstance(self.activation, JumpRelu):
+            self.activation = JumpRelu(join(self.activation.threshold))
         return self
 
     def encoder_bias(self, centres_input: bool) -> Tensor:
@@ -154,7 +168,7 @@ class SAE(nn.Module):
         return self.b_enc + shift if centres_input else self.b_enc - shift
 
     def checksum(self) -> int:
-        total = zlib.crc32(repr(self.rule).encode())
+        total = zlib.crc32(repr(self.activation).encode())
         for tensor in self.state_dict().values():
             total = zlib.crc32(tensor.float().cpu().contiguous().numpy().data, total)
         return total

@@ -5,21 +5,22 @@ from typing import Any
 from torch import Tensor, nn
 
 from isotrope.kernels import SparseCode
-from isotrope.kernels.product import linear
+from isotrope.kernels.matmul import linear
+from isotrope.layout import Layout
+from isotrope.sae.activations import Activation
 from isotrope.sae.model import SAE
-from isotrope.sae.objective import Rule
 from isotrope.whitening import Whitener
 
 
 class Transcoder(SAE):
-    """latents = rule(x @ W_enc + b_enc), and ŷ = latents @ W_dec + b_dec + x @ W_skip.T.
+    """latents = activation(x @ W_enc + b_enc), and ŷ = latents @ W_dec + b_dec + x @ W_skip.T.
 
     `decode` leaves the skip connection out, as SAELens's does. `whitener` is the output's.
     """
 
     def __init__(
         self,
-        rule: Rule,
+        activation: Activation,
         W_enc: Tensor,
         b_enc: Tensor,
         W_dec: Tensor,
@@ -27,7 +28,7 @@ class Transcoder(SAE):
         metadata: dict[str, Any] | None = None,
         W_skip: Tensor | None = None,
     ) -> None:
-        super().__init__(rule, W_enc, b_enc, W_dec, b_dec, metadata, centres_input=False)
+        super().__init__(activation, W_enc, b_enc, W_dec, b_dec, metadata, centres_input=False)
         self.W_skip = None if W_skip is None else nn.Parameter(W_skip.contiguous(), requires_grad=False)
         self.input_whitener: Whitener | None = None
 
@@ -40,5 +41,6 @@ class Transcoder(SAE):
             return self.decode(latents)
         return self.decode(latents) + linear(self._checked(x, self.d_in, "activations"), self.W_skip)
 
-    def sides(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        return rows[..., : self.d_in].contiguous(), rows[..., self.d_in :].contiguous()
+    @property
+    def layout(self) -> Layout:
+        return Layout.of(self.d_in + self.d_out, self.d_in)

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from isotrope.activations.exclusion import Exclusion, TokenCounts
-from isotrope.activations.source import Chunk, Provenance, WithoutText
+from isotrope.activations.source import Chunk, Provenance, Source
 from isotrope.config import SyntheticOptions
 from isotrope.kernels import SparseCode
+from isotrope.layout import Layout
 from isotrope.resources import check_memory
 
 FEATURES_PER_TOPIC = 64
@@ -86,7 +87,7 @@ class TrueFeatures:
         )
 
 
-class SyntheticSource(WithoutText):
+class SyntheticSource(Source):
     size: int | None = None
     exclusion = Exclusion()
 
@@ -96,7 +97,7 @@ class SyntheticSource(WithoutText):
         own = options.model_dump(include=set(SyntheticOptions.model_fields))
         record = {"options": own, "seed": seed}
         self.provenance, self.truth = Provenance(synthetic=record), TrueFeatures.recorded(record)
-        self.d, self._held_out_tokens = options.dimensions, held_out_tokens
+        self.layout, self._held_out_tokens = Layout.of(options.dimensions), held_out_tokens
 
     def chunks(self, start: int, stride: int, device: torch.device) -> Iterator[Chunk]:
         for number in itertools.count(start, stride):

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from isotrope.activations.exclusion import SINK_RATIO
+from isotrope.architectures import architecture_for, architecture_named
 from isotrope.config import (
-    ARCHITECTURES,
     INCIDENTAL,
     NOT_SYNTHETIC,
     WHITENING_OPTIONS,
@@ -24,17 +24,18 @@ from isotrope.config import (
     TrainConfig,
 )
 from isotrope.errors import InputError, explained
+from isotrope.evaluation.metrics import check_metrics
 from isotrope.migrations import VERSION_1_DEFAULTS, read_record
 from isotrope.paths import expanded, matching
 from isotrope.storage import digest
-from isotrope.training.recipe import text_options
+from isotrope.training.presets import text_options
 
 MAX_RUNS = 10_000
 _TABLES = "source", "store", "train", "grid", "compare", "tune", "eval"
-_NOT_FOR_EVAL = {"out", "model", "layer", "json", "references", "transfer"}
+_NOT_FOR_EVAL = {"out", "model", "layer", "json", "references", "transfer", "activations"}
 _TEXT_OPTIONS = "data", "split", "text_column", "context", "held_out_tokens", "data_seed", "recipe"
-# For these a list is the value, not an axis of the grid.
-_LISTS = "data", "snapshots", "log_to", "prefixes"
+# For these a list is the value, and only a list of lists is an axis of the grid.
+_LISTS = "data", "snapshots", "log_to", "prefixes", "betas"
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,8 @@ class Defaults:
 
     def under(self, options: dict[str, Any]) -> dict[str, Any]:
         implied = options.get("recipe") == "paper" or not options.keys().isdisjoint(WHITENING_OPTIONS)
+        # Since format version 2, an SAE that is fine-tuned keeps its own.
+        implied |= "init" in options and self.options["data_version"] > 1
         return {
             name: each for name, each in self.options.items() if not (name == "whitening" and implied)
         } | options
@@ -111,14 +114,15 @@ def _plan(file: dict[str, Any], path: Path, out: Path, runtime: dict[str, Any]) 
     shared, store, scoring, compare, tune = (
         _table(file, name) for name in ("train", "store", "eval", "compare", "tune")
     )
+    check_metrics(EvalConfig(metrics=scoring.get("metrics", ())).metrics)
     defaults = Defaults.of(out)
     conditions, rates = _conditions(compare or {"whitening": defaults.whitenings}), _rates(tune)
     compared = {key for change in conditions.values() for key in change}
     training = compared | {key for table in (*sources, *grids, shared) for key in table}
     if tune and "lr" in training:
         raise InputError("'lr' is what the study tunes, so only [tune] may set it")
-    if idle := scoring.keys() & _NOT_FOR_EVAL or (training | store.keys()) & {"out", "activations"}:
-        raise InputError(f"a study sets '{min(idle)}' itself; leave it out")
+    if unused := scoring.keys() & _NOT_FOR_EVAL or (training | store.keys()) & {"out", "activations"}:
+        raise InputError(f"a study sets '{min(unused)}' itself; leave it out")
     # Both sides of a pair must be scored on the same tokens.
     if compared.intersection(_TEXT_OPTIONS) and "data" not in scoring:
         raise InputError(f"to compare '{min(compared)}', give [eval] the data to score both sides on")
@@ -195,7 +199,8 @@ def _rates(tune: dict[str, Any]) -> list[dict[str, Any]]:
 def _axes(table: dict[str, Any]) -> dict[str, list[Any]]:
     if empty := [key for key, value in table.items() if value == [] and key not in _LISTS]:
         raise InputError(f"'{empty[0]}' is an empty list")
-    return {key: value for key, value in table.items() if isinstance(value, list) and key not in _LISTS}
+    lists = {key: value for key, value in table.items() if isinstance(value, list) and value}
+    return {key: value for key, value in lists.items() if key not in _LISTS or isinstance(value[0], list)}
 
 
 def _expanded(table: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -212,6 +217,8 @@ def _run(
         {} if store and not options.get("synthetic") else {"data_seed": 0},
         defaults.under(options) | {"out": out},
     )
+    if not written.init:
+        architecture_for(written)
     if not written.synthetic and (written.model is None or written.layer is None):
         raise InputError("each [[source]] needs a model and a layer, or synthetic = true")
     place = "synthetic" if written.synthetic else f"{Path(written.model or '').name}-{written.layer}"
@@ -237,8 +244,10 @@ def _slug(text: str) -> str:
 
 
 def _comparison(config: TrainConfig) -> str:
-    name = ARCHITECTURES[config.arch] + " transcoder" * config.transcode + ", synthetic" * config.synthetic
-    return f"{name} at equal {'λ' if config.l1 else 'L0'}" if config.arch in ("relu", "gated") else name
+    architecture = architecture_named(config.arch)
+    name = (architecture.label if "label" in vars(architecture) else None) or architecture.name
+    name += " transcoder" * config.transcode + ", synthetic" * config.synthetic
+    return f"{name} at equal {'λ' if config.l1 else 'L0'}" if architecture.sparsity == "l1" else name
 
 
 def _located(options: dict[str, Any], folder: Path) -> dict[str, Any]:

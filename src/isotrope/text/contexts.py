@@ -77,7 +77,7 @@ class Contexts:
 
     def unseen(self, rows: int, trained_on: TrainedOn) -> Packed:
         """Up to that many rows of the text that was not trained on."""
-        pieces = self._shuffled(trained_on.unseen, self.seed, epoch=0)
+        pieces = filter(trained_on.is_new, self._shuffled(trained_on.unseen, self.seed, epoch=0))
         found = list(itertools.islice(self._packed(pieces, self.length), rows))
         if trained_on.met and not found:
             raise InputError(f"all of {self.documents.name} was trained on; give --data other text")
@@ -94,17 +94,15 @@ class Contexts:
 
     def _training_pieces(self, epoch: int) -> Iterator[Piece]:
         for piece in self._shuffled(self._parts, self.seed, epoch):
-            if (
-                piece.document not in self._held_out_documents
-                and key_of(piece.content) not in self._held_out_pieces
-            ):
+            own_key = key_of(piece.content)
+            if piece.document not in self._held_out_documents and own_key not in self._held_out_pieces:
                 if not self._has_read_all:
-                    self._read.append(piece.document)
+                    self._read.extend({piece.document, own_key})
                 yield piece
         self._has_read_all = True
 
     def training_documents(self) -> np.ndarray | None:
-        """The keys of all that `training` has read so far, which is a little ahead of what it has given."""
+        """Keys of the documents and pieces that `training` has read, which is a little more than it gave."""
         return np.unique(np.array(self._read[:], np.int64))
 
     def _shuffled(self, parts: Callable[[Piece], list[Piece]], seed: int, epoch: int) -> Iterator[Piece]:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
 
 from isotrope.errors import InputError, explained
 from isotrope.fingerprints import fingerprint
@@ -17,7 +18,7 @@ from isotrope.storage import read_json
 from isotrope.text.folders import data_files, is_data
 from isotrope.text.pieces import CHARACTERS_PER_TOKEN, Document
 from isotrope.text.shuffling import interleaved
-from isotrope.text.tables import READERS, Row, has_header, kind_of, open_text, read_rows, with_column
+from isotrope.text.tables import READERS, Row, is_table, kind_of, open_text, read_rows, with_column
 
 Item = TypeVar("Item")
 
@@ -58,7 +59,7 @@ class Documents:
         records = [path for folder in folders if (path := folder / "sae_lens.json").exists()]
         if self.on_hub:
             # Most data sets have no such file.
-            with suppress(Exception):
+            with explained(f"cannot read {self.name}", Exception), suppress(EntryNotFoundError):
                 repository = self.name.partition(":")[0]
                 records = [Path(hf_hub_download(repository, "sae_lens.json", repo_type="dataset"))]
         return {str(name) for path in records if (name := read_json(path).get("tokenizer_name"))}
@@ -104,12 +105,19 @@ class Documents:
         if kind_of(path) == ".npy":
             return _token_file(path, longest)
         if self._is_table(path):
-            return self._cells(read_rows(path, self.columns), path)
+            return self._cells(self._rows(path), path)
         return _text_file(path, longest)
+
+    def _rows(self, path: Path) -> Iterator[Row]:
+        return read_rows(path, self.columns)
 
     def _is_table(self, path: Path) -> bool:
         """A spreadsheet saved as text is one too, and its other columns are not to be trained on."""
-        return kind_of(path) in READERS or self._all_tables or has_header(path, self.columns)
+        return (
+            kind_of(path) in READERS
+            or self._all_tables
+            or is_table(path, self.columns, self.columns != COLUMNS)
+        )
 
     def _cells(self, rows: Iterable[Row], source: object) -> Iterator[Document]:
         for row in rows:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -41,23 +42,28 @@ class TrainedOn:
         self.keys = np.unique(np.concatenate([np.empty(0, np.int64), *known]))
         self.met: set[int] = set()  # those that `unseen` has come across
 
-    def _parts(self, document: int) -> set[int]:
-        """Which of a document's keys were trained on: 0 for the whole, `BEGINNING` or `END`."""
-        nearby = self.keys[np.searchsorted(self.keys, document) :][:3]
-        return {int(key - document) for key in nearby if key <= document + END}
+    def _has(self, keys: Any) -> np.ndarray:
+        return np.searchsorted(self.keys, keys, "right") > np.searchsorted(self.keys, keys)
 
     def unseen(self, document: Piece) -> list[Piece]:
         """What is left of a whole document."""
-        if not (parts := self._parts(document.document)):
+        whole, beginning, end = self._has(document.document + np.array([0, BEGINNING, END]))
+        if not (whole or beginning or end):
             return [document]
         self.met.add(document.document)
-        return beginning_and_end(document)[1:] if parts == {BEGINNING} else []
+        return [] if whole or end else beginning_and_end(document)[1:]
+
+    def is_new(self, piece: Piece) -> bool:
+        """A document that has been added to still has most of its pieces."""
+        if is_known := piece.size < piece.document_size and self._has(key_of(piece.content)):
+            self.met.add(piece.document)
+        return not is_known
 
     def includes(self, keys: np.ndarray) -> np.ndarray:
         """For keys of documents or of their parts, whether any of that text was trained on."""
         part = keys % 4
-        beginning, end = (np.isin(keys - part + each, self.keys) for each in (BEGINNING, END))
-        return np.isin(keys - part, self.keys) | (beginning & (part != END)) | (end & (part != BEGINNING))
+        whole, beginning, end = (self._has(keys - part + each) for each in (0, BEGINNING, END))
+        return whole | (beginning & (part != END)) | (end & (part != BEGINNING))
 
 
 def write_document_keys(folder: Path, keys: np.ndarray | None) -> None:

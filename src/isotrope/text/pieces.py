@@ -41,6 +41,10 @@ def key_of(document: Document) -> int:
         content = json.dumps(
             [[each.get("role"), each.get("content")] for each in document], default=str
         ).encode()
+    return key_of_bytes(content)
+
+
+def key_of_bytes(content: bytes | memoryview) -> int:
     return xxh3_64_intdigest(content) >> 3 << 2
 
 

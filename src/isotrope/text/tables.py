@@ -98,20 +98,22 @@ def _csv_header(lines: Iterator[str], path: Path, wanted: Sequence[str]) -> tupl
     return top, None
 
 
-def has_header(path: Path, wanted: Sequence[str]) -> bool:
-    """Whether a text file opens as a spreadsheet that was saved with tabs."""
+def is_table(path: Path, wanted: Sequence[str], asked_for: bool) -> bool:
+    """Whether a text file opens as a table. Unless a column is `asked_for`, only tabs count."""
     with open_text(path) as file:
-        top = [line.split("\t") for line in file.read(2**14).splitlines()[:HEADER_WITHIN] if line.strip()]
-    tabbed = next((cells for cells in top[:4] if sum(map(bool, cells)) > 1), [])
-    return _names_one((cell.strip('"') for cell in tabbed), wanted)
+        top = [line for line in file.read(2**14).splitlines() if line.strip()][: MOST_TITLE_ROWS + 1]
+    if asked_for and len(top) > 1 and all("\t" in line.strip() for line in top):
+        return True
+    rows = (line.split(separator) for line in top for separator in ("\t,;|" if asked_for else "\t"))
+    return any(len(cells) > 1 and _names_one((cell.strip('"') for cell in cells), wanted) for cells in rows)
 
 
 def _check_title(top: list[list[str]], path: Path, wanted: Sequence[str]) -> None:
     """The last row is taken for the header. If those above look like data, it may be data too."""
     *above, columns = (sum(bool(cell.strip()) for cell in cells) for cells in top)
-    like_data = [cells >= max(columns - 1, min(columns, 2)) for cells in above]
+    many = sum(cells >= max(columns - 1, min(columns, 2)) for cells in above) > MOST_TITLE_ROWS
     is_sure = {"text", "label"} <= set(map(_plain, top[-1]))
-    if not is_sure and (sum(like_data) > MOST_TITLE_ROWS or (columns > 1 and any(like_data[-1:]))):
+    if many or (above and above[-1] >= columns > 1 and not is_sure):
         name = next(cell for cell in top[-1] if _plain(cell) in wanted).strip()
         raise InputError(
             f"{path} seems to have no header: row {len(top)} has a cell '{name}', but the rows above it "
@@ -125,7 +127,7 @@ def _named(header: list[str], rows: Iterable[list[str]]) -> Iterator[Row]:
             yield dict(itertools.zip_longest(header, cells[: len(header)]))
 
 
-def _csv_rows(path: Path, wanted: Sequence[str]) -> Iterator[Row]:
+def csv_rows(path: Path, wanted: Sequence[str], trusts_header: bool = False) -> Iterator[Row]:
     with open_text(path, newline="") as file:
         lines = _lines(file, path)
         top, separator = _csv_header(lines, path, wanted)
@@ -134,7 +136,8 @@ def _csv_rows(path: Path, wanted: Sequence[str]) -> Iterator[Row]:
                 raise _no_column(path, wanted, [first.strip()[:200]])
             return
         rows = [next(csv.reader([line], delimiter=separator), []) for line in top]
-        _check_title(rows, path, wanted)
+        if not trusts_header:
+            _check_title(rows, path, wanted)
         header = rows[-1]
         # People write "a, b" by hand, and then the header shows it.
         spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
@@ -224,9 +227,10 @@ READERS: dict[str, Callable[[Path, Sequence[str]], Iterator[Any]]] = {
     ".jsonlines": _json_rows,
     ".ndjson": _json_rows,
     ".json": _json_rows,
-    ".csv": _csv_rows,
-    ".tsv": _csv_rows,
+    ".csv": csv_rows,
+    ".tsv": csv_rows,
     ".parquet": _parquet_rows,
+    ".pq": _parquet_rows,
     ".arrow": _arrow_rows,
     ".feather": _arrow_rows,
     ".ipc": _arrow_rows,
@@ -258,4 +262,4 @@ def with_column(rows: Iterable[Any], wanted: Sequence[str], source: object) -> I
 
 def read_rows(path: Path, wanted: Sequence[str]) -> Iterator[Row]:
     """A file of any other kind is read as text with separators."""
-    return with_column(READERS.get(kind_of(path), _csv_rows)(path, wanted), wanted, path)
+    return with_column(READERS.get(kind_of(path), csv_rows)(path, wanted), wanted, path)

@@ -1,17 +1,18 @@
 """Text as format version 1 read it, so that a job begun then goes on with the same data."""
 
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 from isotrope.errors import InputError
-from isotrope.paths import ABOUT_THE_DATA, matching
+from isotrope.paths import matching
 from isotrope.text.contexts import Contexts
 from isotrope.text.documents import Documents
 from isotrope.text.folders import PLAIN_TEXT
 from isotrope.text.pieces import Document, Piece, first, in_pieces, total_size, whole
-from isotrope.text.tables import kind_of
+from isotrope.text.tables import Row, csv_rows, kind_of, with_column
 
 _KINDS = ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".npy", *PLAIN_TEXT
 
@@ -29,13 +30,20 @@ class DocumentsV1(Documents):
                 files += inside if match.is_dir() else [match]
         return list(dict.fromkeys(files))
 
+    def _rows(self, path: Path) -> Iterator[Row]:
+        if kind_of(path) in (".csv", ".tsv"):
+            return with_column(csv_rows(path, self.columns, trusts_header=True), self.columns, path)
+        return super()._rows(path)
+
     def _is_table(self, path: Path) -> bool:
         return kind_of(path) not in PLAIN_TEXT and kind_of(path) in _KINDS
 
 
 def _is_data(file: Path, folder: Path) -> bool:
     hidden = any(part.startswith(".") for part in file.relative_to(folder).parts)
-    described = ABOUT_THE_DATA.fullmatch(file.name) and kind_of(file) != ".arrow"
+    described = re.fullmatch(
+        r"(readme|licen[sc]e)(\..*)?|(dataset_\w+|state|sae_lens)\.json", file.name.lower()
+    )
     return file.is_file() and kind_of(file) in _KINDS and not hidden and not described
 
 

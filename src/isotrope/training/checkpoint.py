@@ -6,32 +6,58 @@ Each process writes a part with its own latents. The index names the parts once 
 from dataclasses import asdict
 from pathlib import Path
 
+from torch import Tensor
+
 from isotrope.activations.batches import Cursor
 from isotrope.errors import InputError, explained
 from isotrope.kernels import PortableKernels
+from isotrope.layout import Layout, Span
+from isotrope.recipe import Recipe
 from isotrope.storage import check_version, entries_of, read_json, stamped, write_json
 from isotrope.tensor_files import read_tensors, tensor_names, write_tensors
-from isotrope.training.recipe import Recipe
-from isotrope.training.space import Space
+from isotrope.training.space import WhitenedSpace
 from isotrope.training.trainer import Trainer
 from isotrope.whitening import Whitener
+from isotrope.world import world
 
 INDEX = "index.json"
 
 
+def _state(trainer: Trainer) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The live tensors under their stored keys: those with a row per latent, and those that are shared."""
+    by_latent, shared = {"idle": trainer.dead.tokens_since_fired}, dict[str, Tensor]()
+    groups = {
+        "weights": trainer.weights,
+        "mean": trainer.optimiser.exp_avg,
+        "square": trainer.optimiser.exp_avg_sq,
+    }
+    for group, tensors in groups.items():
+        for name, tensor in tensors.named().items():
+            is_split = name in ("encoder", "decoder", *trainer.per_latent)
+            (by_latent if is_split else shared)[f"{group}.{name}"] = tensor
+    for name, tensor in trainer.architecture.state_dict().items():
+        if name not in trainer.weights.small:
+            shared[f"objective.{name.removeprefix('penalty.')}"] = tensor
+    return by_latent, shared
+
+
+def _prefix(span: Span) -> str:
+    return "whitener." if span.name == "output" else f"{span.name}_whitener."
+
+
 def save_checkpoint(folder: Path, trainer: Trainer, cursor: Cursor) -> None:
-    space, own, world = trainer.space, trainer.latents, trainer.world
-    tensors = trainer.latent_state()
-    if world.leads:
-        tensors |= trainer.shared_state() | space.whitener.tensors("whitener.")
-        tensors |= space.input_whitener.tensors("input_whitener.") if space.input_whitener else {}
+    space, own, processes = trainer.space, trainer.own_latents, world()
+    tensors, shared = _state(trainer)
+    if processes.leads:
+        tensors |= shared
+        for span, whitener in space.whiteners.items():
+            tensors |= whitener.tensors(_prefix(span))
 
     def write_part() -> tuple[str, int, int]:
         with explained(f"cannot create {folder}", OSError):
             folder.mkdir(exist_ok=True)
-        write_tensors(
-            folder / (name := f"step-{trainer.steps_done}-latents-{own.start}.safetensors"), tensors
-        )
+        name = f"step-{trainer.steps_done}-latents-{own.start}.safetensors"
+        write_tensors(folder / name, tensors)
         return name, own.start, own.stop
 
     def write_index() -> None:
@@ -43,37 +69,41 @@ def save_checkpoint(folder: Path, trainer: Trainer, cursor: Cursor) -> None:
             if old.name not in (part[0] for part in parts):
                 old.unlink()
 
-    parts = world.each(write_part)
-    world.by_leader(write_index)
+    parts = processes.each(write_part) if trainer.world.size > 1 else [processes.by_leader(write_part)]
+    processes.by_leader(write_index)
 
 
-def load_checkpoint(folder: Path, recipe: Recipe, kernels: PortableKernels) -> tuple[Trainer, Cursor]:
+def load_checkpoint(
+    folder: Path, recipe: Recipe, layout: Layout, backend: PortableKernels
+) -> tuple[Trainer, Cursor]:
     try:
         with entries_of(folder / INDEX):
-            return _load(folder, recipe, kernels)
+            return _load(folder, recipe, layout, backend)
     except InputError as error:
         raise InputError(f"{error}; restore {folder}, or delete it to start over") from None
 
 
-def _load(folder: Path, recipe: Recipe, kernels: PortableKernels) -> tuple[Trainer, Cursor]:
+def _load(folder: Path, recipe: Recipe, layout: Layout, backend: PortableKernels) -> tuple[Trainer, Cursor]:
     index = check_version(read_json(folder / INDEX), folder / INDEX)
     first = folder / index["parts"][0][0]
     saved = read_tensors(first, [name for name in tensor_names(first) if "whitener." in name])
-    inputs = Whitener.from_tensors(saved, "input_whitener.") if recipe.transcode else None
-    space = Space(Whitener.from_tensors(saved, "whitener."), inputs, index["loss_unit"], index["rounds_well"])
-    trainer = Trainer(recipe, space, kernels)
-    for name, tensor in trainer.shared_state().items():
+    whiteners = {span: Whitener.from_tensors(saved, _prefix(span)) for span in layout.spans}
+    trainer = Trainer(
+        recipe, WhitenedSpace(layout, whiteners, index["loss_unit"], index["rounds_well"]), backend
+    )
+    by_latent, shared = _state(trainer)
+    for name, tensor in shared.items():
         tensor.copy_(read_tensors(first, [name])[name])
-    trainer.world.each(lambda: _load_latents(trainer, folder, index["parts"]))
+
+    def load_latents() -> None:
+        own = trainer.own_latents
+        for part, start, stop in index["parts"]:
+            low, high = max(start, own.start), min(stop, own.stop)
+            # A tensor at a time, so that the file is never in memory whole.
+            for name, tensor in by_latent.items() if low < high else ():
+                rows = read_tensors(folder / part, [name])[name]
+                tensor[low - own.start : high - own.start] = rows[low - start : high - start]
+
+    world().each(load_latents)
     trainer.steps_done = index["step"]
     return trainer, Cursor.from_dict(index["cursor"])
-
-
-def _load_latents(trainer: Trainer, folder: Path, parts: list[tuple[str, int, int]]) -> None:
-    own = trainer.latents
-    for part, start, stop in parts:
-        first, last = max(start, own.start), min(stop, own.stop)
-        for name, tensor in trainer.latent_state().items() if first < last else ():
-            # Opened per tensor, so that the file is never in memory whole.
-            saved = read_tensors(folder / part, [name])[name]
-            tensor[first - own.start : last - own.start] = saved[first - start : last - start]

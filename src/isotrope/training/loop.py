@@ -15,11 +15,12 @@ from isotrope.formats import load
 from isotrope.kernels import PortableKernels
 from isotrope.progress import Progress, note
 from isotrope.training.checkpoint import load_checkpoint
-from isotrope.training.closing import Closing
+from isotrope.training.end_to_end import EndToEnd
+from isotrope.training.initialisation import initialise
 from isotrope.training.interrupts import Interrupts
-from isotrope.training.recipe import check_whitener_sample
+from isotrope.training.presets import check_whitener_sample
 from isotrope.training.run import Diverged, Run
-from isotrope.training.space import Space
+from isotrope.training.space import WhitenedSpace
 from isotrope.training.trainer import STEPS_AHEAD, Trainer
 from isotrope.training.warm_start import start_from
 from isotrope.whitening import Moments
@@ -27,7 +28,7 @@ from isotrope.world import world
 
 
 def train_together(
-    runs: Sequence[Run], batches: Batches, kernels: dict[str, PortableKernels], closing: Closing | None
+    runs: Sequence[Run], batches: Batches, kernels: dict[str, PortableKernels], closing: EndToEnd | None
 ) -> list[Diverged]:
     """Train and save each run. One that diverges stops alone. `kernels` are by the option's value."""
     config, batch = runs[0].config, batches.batch_size
@@ -40,10 +41,14 @@ def train_together(
             return []
         for run in live:
             if run in fresh:
-                run.begin(fresh.pop(run), Cursor())
+                place = fresh.pop(run), batches.first
             else:
-                run.begin(*load_checkpoint(run.checkpoint_folder, run.recipe, kernels[run.config.kernels]))
-            stack.enter_context(run.tracked())
+                place = load_checkpoint(
+                    run.checkpoint_folder, run.recipe, run.source.layout, kernels[run.config.kernels]
+                )
+            stack.enter_context(run.running(*place))
+            # The run alone holds its trainer, so that finishing frees it.
+            del place
         first = min(live, key=lambda run: run.trainer.steps_done)
         start, failures, interrupts = first.trainer.steps_done, list[Diverged](), Interrupts(world())
         if start:
@@ -66,7 +71,7 @@ def train_together(
                 batches.on_fill = partial(_refilling, progress, interrupts)
                 for step, x in enumerate(batches.read(first.cursor, start), start):
                     with interrupts.held():
-                        each_live(_stepper(x, step, batches.start or Cursor()))
+                        each_live(_stepper(x, step, batches.start or batches.first))
                     if not live:
                         break
                     if x.is_cpu or step % STEPS_AHEAD == 0:
@@ -86,7 +91,7 @@ def train_together(
         return failures
 
 
-def _close(closing: Closing, interrupts: Interrupts, run: Run) -> None:
+def _close(closing: EndToEnd, interrupts: Interrupts, run: Run) -> None:
     recipe, trainer = run.recipe, run.trainer
     if not recipe.closing_steps:
         return
@@ -111,12 +116,12 @@ def _refilling(progress: Progress, interrupts: Interrupts, filled: int, wanted: 
 
 
 def _stepper(x: Tensor, step: int, cursor: Cursor) -> Callable[[Run], None]:
-    whitened: dict[tuple[Space, torch.dtype], Tensor] = {}
+    whitened: dict[tuple[WhitenedSpace, torch.dtype], Tensor] = {}
 
     def advance(run: Run) -> None:
         # A run that resumed from a later checkpoint waits for the others.
         if (trainer := run.trainer).steps_done == step:
-            if (key := (trainer.space, trainer.kernels.dtype)) not in whitened:
+            if (key := (trainer.space, trainer.kernels.backend.dtype)) not in whitened:
                 whitened[key] = trainer.whiten(x)
             run.step(whitened[key], cursor)
 
@@ -133,31 +138,38 @@ def _fresh_trainers(
 ) -> dict[Run, Trainer]:
     """Fit the whiteners on the stream's first tokens, and initialise. Nothing is written yet."""
 
+    layout = batches.source.layout
+
     @cache
     def moments(tokens: int) -> Moments:
         with _filling(batches, runs[0].config.quiet):
-            sample = itertools.islice(batches.read(Cursor(), 0), -(-tokens // batches.batch_size))
+            start = batches.first
+            sample = itertools.islice(batches.read(start, start.step), -(-tokens // batches.batch_size))
             first = next(sample, torch.empty(0))
-            ended = batches.end.step * batches.batch_size < batches.window_rows
-            distinct = batches.end.step * batches.batch_size if ended else batches.end.distinct or tokens
-            check_whitener_sample(distinct, max(runs[0].recipe.d_in, runs[0].recipe.d_out))
+            filled = (batches.end.step - start.step) * batches.batch_size
+            distinct = filled if filled < batches.window_rows else batches.end.distinct or tokens
+            check_whitener_sample(distinct, max(layout.d_in, layout.d_out))
             # Each process takes a share of the rows.
             own = Moments.of(x[world().share(len(x))] for x in itertools.chain([first], sample))
             return reduce(add, world().gather(own.cpu()))
 
-    spaces: dict[tuple[object, ...], Space] = {}
+    spaces: dict[tuple[object, ...], WhitenedSpace] = {}
     trainers = {}
     for run in runs:
-        recipe = run.recipe
-        if (key := (recipe.whiten, recipe.whitening, recipe.paper, recipe.whitener_tokens)) not in spaces:
-            fit = partial(Space.fit, recipe, moments(recipe.whitener_tokens), next(batches.first_window()))
+        recipe, sae = run.recipe, load(run.starting_sae) if run.starting_sae else None
+        kept = sae.whiteners if sae and run.extends and recipe.whiten else None
+        key = recipe.whitening, recipe.whitener_tokens, run if kept else None
+        if key not in spaces:
+            sample = moments(recipe.whitener_tokens), next(batches.first_window())
             # Eigenvectors may differ in sign from one machine to the next.
-            spaces[key] = world().by_leader(fit)
+            spaces[key] = world().by_leader(
+                partial(WhitenedSpace.fit, recipe.whitening, layout, *sample, kept)
+            )
         trainers[run] = Trainer(recipe, spaces[key], kernels[run.config.kernels])
-        if run.config.init:
-            start_from(trainers[run], load(run.config.init))
+        if sae:
+            start_from(trainers[run], sae, run.extends and run.extends["state"])
         else:
-            trainers[run].initialise(batches.first_window(), run.config.seed)
+            initialise(trainers[run], batches.first_window())
     return trainers
 
 

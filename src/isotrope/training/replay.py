@@ -5,21 +5,21 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor
 
-# Steps run as usual before a capture. They compile the kernels, and show that the shape is likely to last.
+# Steps run as usual before a capture. They compile the kernels, and show that the key is likely to last.
 SETTLING_STEPS = 3
 
 
 class Replay:
     def __init__(self, step: Callable[[Tensor], None]) -> None:
         self._step = step
-        self._shape: Hashable = None
+        self._key: Hashable = None
         self._repeats = 0
         self._captured: tuple[torch.cuda.CUDAGraph, Tensor] | None = None
 
-    def __call__(self, z: Tensor, shape: Hashable) -> None:
-        """Steps of one `shape` launch the same kernels on the same tensors. None is never captured."""
-        if shape is None or shape != self._shape:
-            self._shape, self._repeats, self._captured = shape, 0, None
+    def __call__(self, z: Tensor, key: Hashable) -> None:
+        """Steps of one `key` launch the same kernels on the same tensors. None is never captured."""
+        if key is None or key != self._key:
+            self._key, self._repeats, self._captured = key, 0, None
         self._repeats += 1
         if self._repeats <= SETTLING_STEPS:
             self._step(z)

@@ -1,100 +1,114 @@
 """One SAE in training: its weights, its optimiser and its step."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
-from isotrope.kernels import DenseKernels, PortableKernels
-from isotrope.kernels.product import linear
+from isotrope.architectures import Batch, architecture_named
+from isotrope.architectures.batch import Downstream, firing_counts
+from isotrope.architectures.parameters import Gradients, Weights
+from isotrope.errors import InputError
+from isotrope.kernels import PortableKernels, RowGradient
+from isotrope.kernels.dead_latents import MOST_CANDIDATES, DeadLatents
+from isotrope.kernels.matmul import linear
+from isotrope.kernels.sharded import ShardedKernels
+from isotrope.recipe import Recipe
 from isotrope.sae import SAE, TopK, Transcoder
-from isotrope.sae.batch import Batch, Fit
 from isotrope.sae.folding import fold
-from isotrope.sae.parameters import Weights
-from isotrope.sae.revival import MOST_REVIVED
-from isotrope.training import initialisation
-from isotrope.training.architectures import objective_for
 from isotrope.training.optimiser import Adam
-from isotrope.training.recipe import Recipe
 from isotrope.training.replay import Replay
-from isotrope.training.space import Space, Transform
-from isotrope.world import world
+from isotrope.training.space import Whiten, WhitenedSpace
+from isotrope.world import World, world
 
-Downstream = Callable[[Tensor], Tensor]  # as in `Batch`
 # Steps that a GPU runs without the host reading anything back.
 STEPS_AHEAD = 32
 
 
 def memory_needed(recipe: Recipe, processes: int = 1) -> int:
-    """Bytes: both matrices with their gradients and moments, buffers, the auxiliary loss, and a batch."""
-    d, width = (recipe.d_in + recipe.d_out) // 2, -(-recipe.width // processes)
+    """Bytes: both matrices with their gradients and moments, buffers, AuxK's copies, and a batch."""
+    by_hand = architecture_named(recipe.arch).gradients is not None
+    d, width = (recipe.d_in + recipe.d_out) // 2, -(-recipe.width // (processes if by_hand else 1))
     batch = recipe.batch_size * 32 * (d + int(recipe.l0 or 64))
-    return d * width * (2 * 4 * 4 + 10) + d * min(width, MOST_REVIVED) * 20 + batch
+    autograd = 0 if by_hand else 8 * d * width + 24 * recipe.batch_size * width
+    return d * width * (2 * 4 * 4 + 10) + d * min(width, MOST_CANDIDATES) * 20 + batch + autograd
 
 
 class Trainer:
-    """Each process holds a share of the latents, and all see the same batches."""
+    """All processes see the same batches. With hand-written gradients, each holds a share of the latents.
 
-    def __init__(self, recipe: Recipe, space: Space, kernels: PortableKernels) -> None:
-        self.recipe, self.space, self.kernels, self.world = recipe, space, kernels, world()
-        self.latents = self.world.share(recipe.width)
-        device, width, zeros = kernels.device, self.latents.stop - self.latents.start, kernels.zeros
-        self.objective = objective_for(recipe, device)
-        self.weights = Weights(
-            zeros(width, recipe.d_in),
-            zeros(width, recipe.d_out),
-            {name: zeros(width) for name in ("b_enc", *self.objective.vectors)},
-            {"b_dec": zeros(recipe.d_out)}
-            | ({"skip": zeros(recipe.d_out, recipe.d_in)} if recipe.skip else {}),
+    A loss in plain PyTorch may mix latents in any way, so there each process holds them all.
+    """
+
+    def __init__(self, recipe: Recipe, space: WhitenedSpace, backend: PortableKernels) -> None:
+        self.recipe, self.space, self.device = recipe, space, backend.device
+        self.steps_done = self._prepared_until = recipe.first_step
+        with self.seeded():
+            self.architecture = architecture_named(recipe.arch)(recipe).to(self.device)
+        self.world = world() if self.architecture.gradients else World()
+        self.own_latents = self.world.share(recipe.width)
+        self.kernels = ShardedKernels(backend, self.world, self.own_latents)
+        self.per_latent = {"b_enc", *self.architecture.per_latent}
+        self.weights = weights = self._zero_weights()
+        self.gradients = Gradients(
+            RowGradient(lambda: backend.zeros(*weights.encoder.shape)),
+            RowGradient(lambda: backend.zeros(*weights.decoder.shape), tangent=recipe.unit_decoder),
+            {name: torch.zeros_like(each) for name, each in weights.small.items()},
         )
-        self.gradients = self.weights.empty_gradients(zeros, recipe.unit_decoder)
-        self.optimiser = Adam(self.weights, recipe, kernels, self.world)
-        self.steps_done = 0
-        self.idle = torch.zeros(width, dtype=torch.int64, device=device)
-        self.whiten = Transform(space, device, kernels.dtype)
-        self.loss, self._raw_loss = space.loss(device, recipe.whitening.loss_whitening), space.loss(device)
-        self._prepared_until = 0
+        bias_powers = {"b_enc": 1.0, "b_dec": 1.0} | self.architecture.bias_powers
+        self.optimiser = Adam(weights, recipe, self.kernels, self.per_latent, bias_powers)
+        self.dead = DeadLatents(len(weights.b_enc), recipe.dead_after, self.device, self.world)
+        self.times_fired = torch.zeros_like(weights.b_enc, dtype=torch.int64)  # since it was last zeroed
+        self.whiten = Whiten(space, self.device, backend.dtype)
+        self.squared_error = space.squared_error(self.device, recipe.whitening.loss_whitening)
+        self._raw_squared_error = space.squared_error(self.device)
         # A ReLU batch that takes several products has to wait for the size of each.
-        steady = self.world.size == 1 and recipe.batch_size <= kernels.chunk_rows(width)
-        self._replay = Replay(self._launch) if kernels.replays and device.type == "cuda" and steady else None
+        steady = self.world.size == 1 and recipe.batch_size <= backend.chunk_rows(len(weights.b_enc))
+        captures = backend.replays and self.device.type == "cuda" and steady and self.architecture.gradients
+        self._replay = Replay(self._launch) if captures else None
 
-    def _batch(self, z: Tensor, downstream: Downstream | None = None) -> Batch:
-        x = target = z[:, -self.recipe.d_out :] - self.weights.b_dec
-        if self.recipe.transcode:
-            x = z[:, : self.recipe.d_in].contiguous()
+    def _zero_weights(self) -> Weights:
+        recipe, zeros = self.recipe, self.kernels.backend.zeros
+        width = self.own_latents.stop - self.own_latents.start
+        small = {"b_enc": zeros(width), "b_dec": zeros(recipe.d_out)}
+        if recipe.skip:
+            small["skip"] = zeros(recipe.d_out, recipe.d_in)
+        for name, parameter in self.architecture.named_parameters():
+            if name in ("encoder", "decoder", "b_enc", "b_dec", "skip"):
+                raise InputError(f"{recipe.arch} has a parameter '{name}'; that name is the trainer's")
+            if name in self.per_latent:
+                parameter.data = parameter.data[self.own_latents].clone()
+            small[name] = parameter.data
+        return Weights(zeros(width, recipe.d_in), zeros(width, recipe.d_out), small)
+
+    @contextmanager
+    def seeded(self) -> Iterator[None]:
+        """An architecture's random numbers depend on the seed and the step alone, so resuming is exact."""
+        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+            seed = hash((self.recipe.seed, self.steps_done)) % 2**63
+            torch.default_generator.manual_seed(seed)
+            if self.device.type == "cuda":
+                torch.cuda.manual_seed(seed)
+            yield
+
+    def batch(self, z: Tensor, downstream: Downstream | None = None, weights: Weights | None = None) -> Batch:
+        weights, layout = weights or self.weights, self.space.layout
+        target = layout.targets(z) - weights.b_dec
+        x = layout.inputs(z) if layout.transcodes else target
         if self.recipe.skip:
-            target -= linear(x, self.weights.shared["skip"])
-        kernels = self.kernels, DenseKernels(self.kernels)
-        return Batch(x, target, self.loss, self.steps_done, *kernels, self.world, downstream)
-
-    def initialise(self, batches: Iterable[Tensor], seed: int) -> None:
-        """Takes one batch, and then a token for each latent."""
-        generator, whitened = torch.Generator().manual_seed(seed), map(self.whiten, batches)
-        batch = self._batch(next(whitened))
-        if self.recipe.paper and self.recipe.arch in ("topk", "relu") and not self.recipe.transcode:
-            initialisation.as_in_paper(self.weights, self.recipe, batch, generator)
-        else:
-            initialisation.from_data(self.weights, self.recipe, self.objective, batch, whitened, generator)
-
-    def _named(self, tensors: Callable[[Weights], dict[str, Tensor]]) -> dict[str, Tensor]:
-        groups = {"weights": self.weights, "mean": self.optimiser.mean, "square": self.optimiser.square}
-        return {f"{group}.{name}": each for group in groups for name, each in tensors(groups[group]).items()}
-
-    def latent_state(self) -> dict[str, Tensor]:
-        """The live tensors with a row per latent that a checkpoint saves, and that resuming writes into."""
-        named = self._named(lambda each: {"encoder": each.encoder, "decoder": each.decoder} | each.vectors)
-        return named | {"idle": self.idle}
-
-    def shared_state(self) -> dict[str, Tensor]:
-        """Those that are the same in every process."""
-        return self._named(lambda each: each.shared) | {
-            f"objective.{name}": each for name, each in self.objective.state.items()
-        }
+            target = target - linear(x, weights.small["skip"])
+        matrices = weights.encoder, weights.b_enc, weights.decoder
+        return Batch(
+            x, target, *matrices, self.steps_done, self.squared_error, self.dead, self.kernels, downstream
+        )
 
     def prepare(self) -> None:
         """Read from the device what the coming steps need to know. `step` calls it when it is due."""
-        ahead = 1 if self.kernels.device.type == "cpu" else STEPS_AHEAD
-        self.objective.prepare(self.idle, ahead * self.recipe.batch_size, self.world)
+        ahead = 1 if self.device.type == "cpu" else STEPS_AHEAD
+        if self.recipe.aux_weight:
+            self.dead.list_candidates(ahead * self.recipe.batch_size)
+        self.architecture.read_device()
         self._prepared_until = self.steps_done + ahead
 
     @torch.no_grad()
@@ -104,66 +118,105 @@ class Trainer:
             self.prepare()
         self.optimiser.schedule(self.steps_done)
         if self._replay and not downstream:
-            self._replay(z, self.objective.shape(self.steps_done))
+            key = self.architecture.graph_key(self.steps_done)
+            self._replay(z, None if key is None else (key, self.dead.all_candidates))
         else:
             self._launch(z, downstream)
         self.steps_done += 1
 
     def _launch(self, z: Tensor, downstream: Downstream | None = None) -> None:
-        self._last = z, self.backward(z, downstream)
+        backward = self.backward_by_hand if self.architecture.gradients else self.backward_by_autograd
+        error, counts = backward(z, downstream)
+        l0 = self.kernels.total(counts.sum()) / len(z)
+        self.architecture.after_step(self.steps_done, l0)
         self.optimiser.update(self.gradients)
-        self.idle.add_(len(z)).masked_fill_(self._last[1].usage.count > 0, 0)
+        self.dead.update(counts, len(z))
+        self.times_fired += counts.long()
+        self._last = z, error, l0
 
-    def backward(self, z: Tensor, downstream: Downstream | None = None) -> Fit:
-        """Fill `gradients`."""
-        weights, out, batch = self.weights, self.gradients, self._batch(z, downstream)
-        fit = self.objective.gradients(batch, weights, out, self.idle)
+    @torch.enable_grad()
+    def backward_by_autograd(self, z: Tensor, downstream: Downstream | None = None) -> tuple[Tensor, Tensor]:
+        """Fill `gradients` from the architecture's loss. Returns the error and the latents' firing counts."""
+        leaves = {name: each.detach().requires_grad_() for name, each in self.weights.named().items()}
+        leaves |= dict(self.architecture.named_parameters())
+        batch = self.batch(z, downstream, Weights(leaves["encoder"], leaves["decoder"], leaves))
+        with self.seeded():
+            latents = self.architecture.encode(batch)
+            batch.output = x_hat = batch.decode(latents)
+            loss = self.architecture.loss(batch, latents, x_hat)
+        if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
+            raise InputError(f"the loss of {self.recipe.arch} must be one number that depends on the weights")
+        learning = {name: leaf for name, leaf in leaves.items() if leaf.requires_grad}
+        gradients = torch.autograd.grad(loss, list(learning.values()), materialize_grads=True)
+        found = dict(zip(learning, gradients, strict=True))
+        for name, matrix in ("encoder", self.gradients.encoder), ("decoder", self.gradients.decoder):
+            matrix.reset()
+            matrix.values = found.pop(name).contiguous()
+        for name, gradient in found.items():
+            self.gradients.small[name].copy_(gradient)
+        return (x_hat - batch.target).detach(), firing_counts(latents)
+
+    @torch.no_grad()
+    def backward_by_hand(self, z: Tensor, downstream: Downstream | None = None) -> tuple[Tensor, Tensor]:
+        """The same from the architecture's hand-written gradients."""
+        out, batch, processes = self.gradients, self.batch(z, downstream), self.world.size
+        output = self.architecture.gradients(batch, out)  # type: ignore[misc]
         # Averaging what differs between the processes by rounding keeps their copies the same.
-        torch.div(fit.d_output.sum(0), self.world.size, out=out.b_dec)
-        if not self.recipe.transcode:
-            out.b_dec.sub_(self.objective.d_projection(weights, out) @ weights.encoder)
+        torch.div(output.d_output.sum(0), processes, out=out.b_dec)
+        if not self.space.layout.transcodes:
+            d_projection = out.b_enc if output.d_projection is None else output.d_projection
+            out.b_dec.sub_(d_projection @ batch.encoder)
+        self.world.sum(out.b_dec)
         if self.recipe.skip:
-            torch.mm(fit.d_output.T, batch.x, out=out.shared["skip"]).div_(self.world.size)
-        for each in out.shared.values():
-            self.world.sum(each)
-        return fit
+            self.world.sum(torch.mm(output.d_output.T, batch.x, out=out.small["skip"]).div_(processes))
+        return output.error, output.firing.count
 
     def report(self) -> dict[str, float]:
         """Figures of the last step. This waits for the device."""
-        wanted, fit = self._last[0][:, -self.recipe.d_out :], self._last[1]
-        losses = self.loss(fit.error), self._raw_loss(fit.error), self._raw_loss(wanted - wanted.mean(0))
-        shared = [each / self.world.size for each in losses]
-        own = [fit.usage.count.sum(), (self.idle >= self.recipe.dead_after).float().sum()]
-        loss, error, variance, fired, dead = self.world.sum(torch.stack(shared + own)).tolist()
-        return {
+        z, error, l0 = self._last
+        target = self.space.layout.targets(z)
+        dead = self.kernels.total((self.dead.tokens_since_fired >= self.recipe.dead_after).float().sum())
+        losses = (
+            self.squared_error(error),
+            self._raw_squared_error(error),
+            self._raw_squared_error(target - target.mean(0)),
+        )
+        loss, raw_loss, variance, mean_l0, dead_count = torch.stack([*losses, l0, dead]).tolist()
+        figures = {
             "reconstruction_loss": loss,
-            "explained_variance": 1 - error / (variance or 1),
-            "l0": fired / len(wanted),
-            "dead_share": dead / self.recipe.width,
+            "explained_variance": 1 - raw_loss / (variance or 1),
+            "l0": mean_l0,
+            "dead_share": dead_count / self.recipe.width,
             "lr": self.recipe.learning_rate(self.steps_done - 1),
-            **self.objective.report(),
+            **self.architecture.log(),
         }
+        # Processes decide on these, and must not differ by rounding.
+        return world().gather(figures)[0]
 
     def release_optimiser(self) -> None:
         """Make room for folding, once the last step is done."""
         del self.gradients, self.optimiser, self._replay
 
     def is_finite(self) -> bool:
-        return all(self.world.gather(all(bool(tensor.sum().isfinite()) for tensor in self.weights)))
+        return all(world().gather(all(bool(each.sum().isfinite()) for each in self.weights.named().values())))
 
+    @torch.no_grad()
     def unfolded(self) -> SAE:
         """This process's latents so far, on whitened activations."""
-        rule, encoder, b_enc = self.objective.trained(weights := self.weights)
-        parts = rule, encoder.T, b_enc, weights.decoder, weights.b_dec
-        return Transcoder(*parts, W_skip=weights.shared.get("skip")) if self.recipe.transcode else SAE(*parts)
+        weights = self.weights
+        activation, encoder, b_enc = self.architecture.saved(weights.encoder, weights.b_enc)
+        parts = activation, encoder.T, b_enc.detach(), weights.decoder, weights.b_dec
+        return Transcoder(*parts, W_skip=weights.small.get("skip")) if self.recipe.transcode else SAE(*parts)
 
     def folded(self) -> SAE:
-        """The same on raw activations, on the CPU."""
+        """The whole SAE on raw activations, on the CPU. Other processes than the first get a part."""
         whitener = self.space.whitener
         sae = fold(self.unfolded(), whitener, self.space.input_whitener)
-        # Without whitening, what is left of the whitener is a change of units, which need not be kept.
-        unit = 1.0 if self.recipe.whiten else 1 / float(whitener.gains[0])
-        sae.whitener = whitener.scaled(unit)
-        # Other tools expect unit rows in raw space. For TopK, that would change which latents win.
-        norms = sae.W_dec.norm(dim=1)
-        return sae.rescale_(torch.full_like(norms, unit) if isinstance(sae.rule, TopK) else norms)
+        sae = sae.joined(lambda rows: self.world.joined(rows, self.recipe.width))
+        if not self.recipe.whiten:
+            # What is left of the whitener is a change of units, which need not be kept.
+            sae.whitener = whitener.scaled(1 / float(whitener.gains[0]))
+        elif isinstance(sae.activation, TopK):
+            return sae
+        # Other tools expect unit rows in raw space.
+        return sae.rescale_(sae.activation.free_scales(sae.W_dec.norm(dim=1)))

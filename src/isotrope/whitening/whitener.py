@@ -55,6 +55,19 @@ class Whitener:
         return cls(torch.zeros_like(variances), basis, torch.ones_like(variances), variances)
 
     @classmethod
+    def side_by_side(cls, whiteners: list[Self]) -> Self:
+        """Each on its own columns."""
+        first, *others = whiteners
+        if not others:
+            return first
+        mean, gains, variances = (
+            torch.cat([getattr(each, name) for each in whiteners]) for name in ("mean", "gains", "variances")
+        )
+        return cls(
+            mean, torch.block_diag(*(each.basis for each in whiteners)), gains, variances, first.symmetric
+        )
+
+    @classmethod
     def from_tensors(cls, tensors: dict[str, Tensor], prefix: str = "") -> Self:
         mean, basis, gains, variances = (tensors[prefix + name].clone() for name in _TENSORS)
         return cls(mean, basis, gains, variances, f"{prefix}symmetric" in tensors)

@@ -8,14 +8,14 @@ from isotrope.commands.study.runner import Runner
 from isotrope.config import StudyConfig
 from isotrope.jobs import JobFolder
 from isotrope.paths import expanded
-from isotrope.report.study import StudyReport, write_report
+from isotrope.reports.study import StudyReport, write_report
 from isotrope.study.plan import read_plan
 
 
 def run_study(
     file: str | os.PathLike[str], config: StudyConfig | None = None, /, **options: Any
 ) -> StudyReport | Forecast:
-    """Run what the study in a TOML file still lacks, and write its report. See `StudyConfig`."""
+    """Run what the study in a TOML file still lacks, and write its report."""
     config = StudyConfig.of(config, options)
     plan = read_plan(expanded(file), config.out, config.runtime)
     if config.dry_run:

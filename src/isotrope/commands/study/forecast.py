@@ -1,175 +1,108 @@
-"""A dry run: each run's time, memory and disk, from arithmetic and two rates measured on the device."""
+"""A dry run: what a study still has to do, with the memory and the disk that it needs."""
 
-import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import timedelta
 from functools import cache
-from pathlib import Path
-
-import torch
+from typing import NamedTuple
 
 from isotrope.activations.models import ModelFiles
-from isotrope.activations.sites import find_site
 from isotrope.commands.evaluate import load_tasks
-from isotrope.config import EvalConfig
-from isotrope.devices import fast_dtype, pick_device
+from isotrope.config import CollectConfig, EvalConfig, TrainConfig
 from isotrope.errors import InputError
-from isotrope.evaluation.scoring import PROBE_METRICS
-from isotrope.kernels.product import linear, packed
-from isotrope.report.text import aligned
+from isotrope.evaluation.metrics import TASK_METRICS
+from isotrope.layout import Layout
+from isotrope.reports.text import aligned
 from isotrope.storage import read_json
 from isotrope.study.plan import Plan, PlannedRun
-from isotrope.training.recipe import make_recipe
-from isotrope.training.run import RECORD
+from isotrope.training.presets import make_recipe
 from isotrope.training.trainer import memory_needed
 
-# A fixed penalty's L0 is not known beforehand.
-ASSUMED_L0 = 100
-# What attention, norms and activation functions add to a model's products.
-MODEL_OVERHEAD = 1.45
-SAEBENCH_TASK_TOKENS = 15_000_000
+SAEBENCH_TOKENS_PER_TEXT_PER_CLASS = 6000
+
+
+class Job(NamedTuple):
+    name: str
+    state: str
+    tokens: int = 0
+    memory: int = 0
+    disk: int = 0
 
 
 @dataclass(frozen=True)
 class Forecast:
-    rows: list[list[str]]
-    seconds: float
-    disk: float
+    jobs: list[Job]
+
+    @property
+    def disk(self) -> int:
+        return sum(job.disk for job in self.jobs if job.state == "to do")
 
     def __str__(self) -> str:
-        total = (
-            f"In all: about {_duration(self.seconds)} and {_gigabytes(self.disk)} of disk. Times are rough."
-        )
-        return f"{aligned([['Job', 'State', 'Time', 'Memory', 'Disk'], *self.rows])}\n\n{total}"
+        rows = [
+            [job.name, job.state, f"{job.tokens:,}", f"{job.memory / 1e9:,.2f}", f"{job.disk / 1e9:,.2f}"]
+            for job in self.jobs
+        ]
+        table = aligned([["Job", "State", "Tokens", "Memory, GB", "Disk, GB"], *rows])
+        return f"{table}\n\nWhat is left to do needs about {self.disk / 1e9:,.2f} GB of disk."
 
 
 def forecast(plan: Plan) -> Forecast:
-    device = pick_device(plan.scoring.device)
-    flops, exact_flops = _product_rate(device, fast_dtype(device)), _product_rate(device, torch.float32)
-    bandwidth = _bandwidth(device)
-    with_text = not all(run.options.synthetic for run in plan.runs)
-    scored_tokens = (_task_tokens(plan) if with_text else 0) + plan.scoring.tokens
-    jobs: dict[str, tuple[str, float, float, float]] = {}
+    scored = 0 if all(run.options.synthetic for run in plan.runs) else _scored_tokens(plan.scoring)
     # Which rate wins a tuning is not known yet, so any one stands for it.
-    for run in {run.name if run.trial else (run.pair, run.condition): run for run in plan.runs}.values():
-        options, place = run.options, f"{run.options.model} layer {run.options.layer}"
-        try:
-            d, before_tap, parameters = (
-                (options.dimensions, 0, 0)
-                if options.synthetic
-                else _shape(str(options.model), options.layer, options.revision)
-            )
-            inputs = d * options.transcode
-            recipe = make_recipe(options, d + inputs, run.store.tokens if run.store else None, inputs)
-        except InputError as error:
-            jobs[run.name] = str(error), 0, 0, 0
-            continue
-        tokens, weights = recipe.steps * recipe.batch_size, 8 * d * recipe.width
-        per_token, todo = 2 * before_tap * MODEL_OVERHEAD / flops, not _finished(run)
-        if todo and parameters:
-            jobs[f"read scoring text: {place}"] = (
-                "to do",
-                scored_tokens * per_token,
-                4 * parameters,
-                2 * (d + inputs) * scored_tokens,
-            )
-        if run.store and not _is_finished(run.store.out / "store.json"):
-            jobs[f"collect {run.store.out.name}"] = (
-                "to do",
-                run.store.tokens * per_token,
-                4 * parameters,
-                2 * (d + inputs) * run.store.tokens,
-            )
-        elif todo and parameters and not run.store:
-            jobs[f"run the model: {place}, {tokens:,} tokens"] = (
-                "to do",
-                tokens * per_token,
-                4 * parameters,
-                0,
-            )
-        moved = 10 * weights + recipe.batch_size * d * (8 * (recipe.l0 or ASSUMED_L0) + 64)
-        step = 2 * recipe.batch_size * d * recipe.width / flops + moved / bandwidth
-        saes = 1 + len(options.snapshots)
-        scoring = (
-            saes
-            * 2
-            * (scored_tokens * d * recipe.width + plan.scoring.ce_tokens * (parameters - before_tap))
-            / exact_flops
-        )
-        closing = (
-            (options.closing_tokens or 0) * (6 * parameters - 4 * before_tap) * MODEL_OVERHEAD / exact_flops
-        )
-        state = "to do" if todo else "trained"
-        jobs[run.name] = (
-            state,
-            todo * (recipe.steps * step + scoring + closing),
-            memory_needed(recipe),
-            todo * saes * weights,
-        )
-    rows = [
-        [name, state, _duration(seconds), _gigabytes(memory), _gigabytes(disk)]
-        for name, (state, seconds, memory, disk) in jobs.items()
-    ]
-    return Forecast(rows, sum(job[1] for job in jobs.values()), sum(job[3] for job in jobs.values()))
+    runs = {run.name if run.trial else (run.pair, run.condition): run for run in plan.runs}.values()
+    return Forecast(list({job.name: job for run in runs for job in _jobs(run, scored)}.values()))
 
 
-def _task_tokens(plan: Plan) -> float:
+def _jobs(run: PlannedRun, scored_tokens: int) -> Iterator[Job]:
+    options, state = run.options, _state(run.options)
+    try:
+        d, model_bytes = (
+            (options.dimensions, 0) if options.synthetic else _size(options.model, options.revision)
+        )
+        layout = Layout.of(d + d * options.transcode, d * options.transcode)
+        recipe = make_recipe(options, layout, run.store.tokens if run.store else None)
+    except InputError as error:
+        yield Job(run.name, str(error))
+        return
+    if store := run.store:
+        yield Job(
+            f"collect {store.out.name}",
+            _state(store),
+            store.tokens,
+            model_bytes,
+            2 * layout.columns * store.tokens,
+        )
+    if model_bytes and state == "to do":
+        name = f"read scoring text: {options.model} layer {options.layer}"
+        yield Job(name, state, scored_tokens, model_bytes, 2 * layout.columns * scored_tokens)
+    memory = memory_needed(recipe) + (0 if run.store else model_bytes)
+    yield Job(
+        run.name,
+        state,
+        recipe.all_steps * recipe.batch_size,
+        memory,
+        8 * d * recipe.width * (1 + len(options.snapshots)),
+    )
+
+
+def _scored_tokens(scoring: EvalConfig) -> int:
     """At most: as if every text filled its context."""
-    scoring = plan.scoring
-    local = load_tasks(
+    own = load_tasks(
         EvalConfig.of(scoring, {"tasks": [name for name in scoring.tasks if name != "saebench"]})
     )
-    hub = (
-        SAEBENCH_TASK_TOKENS * scoring.texts_per_class / 2500
-        if "saebench" in scoring.tasks and set(scoring.metrics) & set(PROBE_METRICS)
-        else 0
-    )
-    return hub + scoring.context * sum(len(task.texts) for task in local)
+    from_hub = "saebench" in scoring.tasks and not TASK_METRICS.keys().isdisjoint(scoring.metrics)
+    hub = from_hub * SAEBENCH_TOKENS_PER_TEXT_PER_CLASS * scoring.texts_per_class
+    return scoring.tokens + hub + scoring.context * sum(len(task.texts) for task in own)
 
 
-def _finished(run: PlannedRun) -> bool:
-    return _is_finished(run.options.out / RECORD)
-
-
-def _is_finished(record: Path) -> bool:
-    return record.exists() and bool(read_json(record).get("finished"))
+def _state(job: CollectConfig | TrainConfig) -> str:
+    record = job.out / str(job.record_name)
+    return "done" if record.exists() and read_json(record).get("finished") else "to do"
 
 
 @cache
-def _shape(model: str, layer: int | str, revision: str | None) -> tuple[int, int, int]:
-    """The residual's size, the parameters run before the tap, and all parameters."""
+def _size(model: str, revision: str | None) -> tuple[int, int]:
+    """Of the residual stream, and of the model in bytes."""
     files = ModelFiles(model, revision)
-    site = find_site(files.skeleton, layer)
-    blocks = files.skeleton.get_submodule(site.blocks)[: None if site.block is None else site.block + 1]
-    count = [sum(each.numel() for each in part.parameters()) for part in (blocks, files.skeleton)]
-    return files.config.get_text_config().hidden_size, count[0], count[1]
-
-
-def _fastest(action: Callable[[], torch.Tensor]) -> float:
-    def once() -> float:
-        start = time.perf_counter()
-        action().view(-1)[0].item()
-        return time.perf_counter() - start
-
-    return min(once() for _ in range(4))
-
-
-def _product_rate(device: torch.device, dtype: torch.dtype) -> float:
-    size = 2048 if device.type == "cpu" else 8192
-    matrix = torch.ones(size, size, device=device, dtype=dtype if dtype.is_floating_point else torch.float32)
-    weight = packed(matrix, dtype)
-    return 2 * size**3 / _fastest(lambda: linear(matrix, weight))
-
-
-def _bandwidth(device: torch.device) -> float:
-    numbers = torch.ones(2**26, device=device)
-    return 2 * numbers.nbytes / _fastest(numbers.neg_)
-
-
-def _duration(seconds: float) -> str:
-    return str(timedelta(seconds=round(seconds)))
-
-
-def _gigabytes(size: float) -> str:
-    return f"{size / 1e9:,.2f} GB"
+    return files.config.get_text_config().hidden_size, 4 * sum(
+        each.numel() for each in files.skeleton.parameters()
+    )

@@ -56,14 +56,42 @@ class Runner:
         # All are trained first, so that the text that they are scored on is new to every one.
         folders = (run.options.out for runs in trained for run in runs)
         documents = TrainedOn(read_document_keys(each) for each in folders if (each / DOCUMENT_KEYS).exists())
+        newly_scored = {run.name for runs in trained for run in self._score_pending(runs, tasks, documents)}
+        # New runs may have been trained on some of the text that earlier ones were scored on.
+        own_text, sharing = "data" in self.plan.scoring.model_fields_set, dict[object, list[PlannedRun]]()
+        for number, runs in enumerate(trained):
+            for run in runs:
+                sharing.setdefault(run.options.model if own_text else number, []).append(run)
+        for runs in sharing.values():
+            self.world.by_leader(
+                partial(self._forget_other_text, runs, [run for run in runs if run.name in newly_scored])
+            )
         for runs in trained:
-            pending = list(filter(self._unscored, runs))
-            # Each process scores a share of the SAEs on its own.
-            if own := self.world.gather(pending)[0][self.world.rank :: self.world.size]:
-                with alone():
-                    self._attempt(own, partial(self._score, own, tasks, documents))
-            for failures in self.world.gather(self.failures):
-                self.failures |= failures
+            self._score_pending([run for run in runs if run.name not in self.failures], tasks, documents)
+
+    def _score_pending(
+        self, runs: list[PlannedRun], tasks: list[Task], documents: TrainedOn
+    ) -> list[PlannedRun]:
+        pending = self.world.by_leader(lambda: list(filter(self._unscored, runs)))
+        # Each process scores a share of the SAEs on its own.
+        if own := pending[self.world.rank :: self.world.size]:
+            with alone():
+                self._attempt(own, partial(self._score, own, tasks, documents))
+        for failures in self.world.gather(self.failures):
+            self.failures |= failures
+        return pending
+
+    def _forget_other_text(self, runs: list[PlannedRun], newly_scored: list[PlannedRun]) -> None:
+        def texts(some: list[PlannedRun]) -> dict[Path, str | None]:
+            paths = (
+                self._scores_path(run, tokens) for run in some for tokens in (None, *run.options.snapshots)
+            )
+            return {path: read_json(path)["about"].get("core_text") for path in paths if path.exists()}
+
+        if latest := set(texts(newly_scored).values()):
+            for path, text in texts(runs).items():
+                if text not in latest:
+                    path.unlink()
 
     def _trained(self, runs: list[PlannedRun]) -> list[PlannedRun]:
         """Trains the runs of one source, and returns those to be scored."""
@@ -132,7 +160,7 @@ class Runner:
         # The study's file knows where a local model is now.
         model = runs[0].options.model
         scoring = EvalConfig.of(self.scoring, {"model": model} if model and Path(model).is_dir() else {})
-        evaluator = Evaluator(scoring, self._held_out(runs[0]), tasks, [trained_on.keys])
+        evaluator = Evaluator(scoring, self._held_out(runs[0]), tasks, trained_on)
 
         def score(some: Sequence[PlannedRun]) -> None:
             saes = {path: sae for run in some for path, sae in self._unscored(run).items()}

@@ -1,0 +1,122 @@
+"""The text and the tasks, as one hooked model reads them. All SAEs that are scored on it share this."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from isotrope.activations.hooked_model import HookedModel
+from isotrope.config import EvalConfig
+from isotrope.errors import InputError
+from isotrope.evaluation.cache import ActivationCache, Shard
+from isotrope.evaluation.model_loss import Scored
+from isotrope.evaluation.pooling import PooledLatents, pool
+from isotrope.evaluation.prepared import PreparedTask
+from isotrope.evaluation.target import EvalTarget
+from isotrope.evaluation.tasks import Task
+from isotrope.formats.common import unrecorded_data, without_paths
+from isotrope.sae import SAE
+from isotrope.text.contexts import Contexts, Packed
+from isotrope.text.documents import Documents
+from isotrope.text.held_out import TrainedOn
+from isotrope.text.pieces import key_of
+
+# SAEBench's batch. Two of its figures depend on it.
+CONTEXTS_PER_BATCH = 16
+
+
+class EvalContext:
+    def __init__(
+        self,
+        hooked: HookedModel,
+        target: EvalTarget,
+        config: EvalConfig,
+        contexts: Packed | None,
+        trained_on: TrainedOn,
+    ) -> None:
+        """`contexts` replaces the text of `config.data`. Neither is scored where it was `trained_on`."""
+        self.hooked, self.target, self.config = hooked, target, config
+        self._given, self.trained_on = contexts, trained_on
+        hooked.files.check_context(config.context)
+        folder, as_float16 = target.calibrate(hooked, config.precision, config.cache)
+        self.cache = ActivationCache(folder, hooked, as_float16, config.quiet)
+        self._tasks: dict[str, tuple[Task, list[np.ndarray]]] = {}
+        self._prepared: dict[str, PreparedTask] = {}
+
+    @cached_property
+    def contexts(self) -> Packed:
+        config = self.config
+        if self._given is None:
+            text = Contexts(self._documents, self.hooked.files.vocabulary, config.context, None, config.seed)
+            return text.unseen(-(-config.tokens // config.context), self.trained_on)
+        if not len(unseen := np.flatnonzero(~self.trained_on.includes(self._given.documents).any(1))):
+            raise InputError(
+                "the SAE of --init was trained on all of the held-out text; give [eval] other data"
+            )
+        return self._given.rows(unseen)
+
+    @cached_property
+    def _documents(self) -> Documents:
+        return Documents(self.config.data, self.config.text_column, self.config.split)
+
+    def notes(self, sae: SAE) -> Iterator[str]:
+        """On the text of the core figures."""
+        if self.trained_on.met:
+            yield (
+                f"Core figures are from {self.contexts.tokens.size:,} tokens, "
+                f"without {len(self.trained_on.met):,} documents that were trained on."
+            )
+        if self._given is None and self._documents.short_name in unrecorded_data(sae):
+            yield (
+                f"An SAE was trained on {self._documents.short_name} and does not record on which documents, "
+                "so they may be among those scored. Give --data other text."
+            )
+
+    def core_batches(self, tokens: int | None = None) -> Iterator[Scored]:
+        """Of all the text, or of about that many tokens."""
+        left = -(-tokens // self.config.context) if tokens else len(self.contexts.tokens)
+        for shard in self.cache.shards(list(self.contexts.tokens), "text"):
+            documents = torch.from_numpy(self.contexts.documents[shard.texts]).to(shard.x.device)
+            whole = shard.tokens.view_as(documents), shard.x.view(*documents.shape, -1), documents
+            yield from map(Scored, *(each[:left].split(CONTEXTS_PER_BATCH) for each in whole))
+            if (left := left - len(documents)) <= 0:
+                return
+
+    def describe(self, with_text: bool) -> dict[str, Any]:
+        hooked = self.hooked
+        return {
+            "model": without_paths(hooked.files.name),
+            "revision": hooked.files.revision,
+            "module": hooked.point.module,
+            "precision": hooked.precision.name,
+            "max_norm": hooked.exclusion.max_norm,
+            "core_text": f"{key_of(self.contexts.tokens):x}" if with_text else None,
+        }
+
+    def as_read(self, task: Task) -> Task:
+        """Texts that are the same as far as the model reads them are one text."""
+        if task.name not in self._tasks:
+            tokens = list(self._tokenised(task.texts))
+            if len({each.tobytes() for each in tokens}) < len(tokens):
+                task = task.without_repeats(lambda texts: [each.tobytes() for each in self._tokenised(texts)])
+                tokens = list(self._tokenised(task.texts))
+            self._tasks[task.name] = task, tokens
+        return self._tasks[task.name][0]
+
+    def _tokenised(self, texts: Sequence[str]) -> Iterator[np.ndarray]:
+        vocabulary, room = self.hooked.files.vocabulary, self.config.context - 1
+        for start in range(0, len(texts), 1024):
+            ids = vocabulary.encode([text[: 32 * room] for text in texts[start : start + 1024]])
+            yield from (np.concatenate([[vocabulary.opener], each[:room]]) for each in ids)
+
+    def shards(self, task: Task) -> Iterator[Shard]:
+        return self.cache.shards(self._tasks[self.as_read(task).name][1], task.name)
+
+    def pooled(self, task: Task, saes: Sequence[SAE]) -> tuple[PreparedTask, list[PooledLatents]]:
+        residual, counts, latents = pool(self.shards(task), self.hooked, saes)
+        padding, config = (self.config.context - counts) / counts.clip(1), self.config
+        prepared = PreparedTask(self.as_read(task), residual, padding, config.probe_seeds, config.seed)
+        # Its probes are trained once, however many groups of SAEs come.
+        return self._prepared.setdefault(task.name, prepared), latents

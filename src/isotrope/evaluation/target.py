@@ -1,0 +1,164 @@
+"""The model, hook point and excluded tokens that an SAE is to be run with."""
+
+import math
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from isotrope.activations.calibration import calibrate
+from isotrope.activations.exclusion import Exclusion
+from isotrope.activations.hook_points import find_hook_point
+from isotrope.activations.hooked_model import HookedModel
+from isotrope.activations.mixed_precision import PRECISIONS, reduced_precisions
+from isotrope.activations.models import ModelFiles
+from isotrope.config import UseOptions
+from isotrope.errors import InputError, explained
+from isotrope.fingerprints import same_content
+from isotrope.formats.common import hub_id, recorded_layer, recorded_model
+from isotrope.layout import Layout
+from isotrope.paths import cache_folder, expanded
+from isotrope.sae import SAE
+from isotrope.storage import digest, entries_of, read_json, stamped, write_json
+from isotrope.text.contexts import Contexts
+from isotrope.text.documents import Documents
+
+SAMPLE_TOKENS = 32_768
+
+
+@dataclass(frozen=True)
+class EvalTarget:
+    model: str
+    revision: str | None
+    layer: int | str
+    # The lower of two limits on norms holds: the SAE's own, and one to be measured as --max-norm-ratio says.
+    max_norm: float
+    max_norm_ratio: float | None
+    transcodes: bool = False
+
+    def hooked(self, device: torch.device) -> HookedModel:
+        return HookedModel(ModelFiles(self.model, self.revision), self.layer, device, self.transcodes)
+
+    def calibrate(self, hooked: HookedModel, precision: str, cache: Path | None = None) -> tuple[Path, bool]:
+        """Sets its precision and its excluded tokens, which are measured once and then kept.
+
+        Returns the folder for its cached activations, and whether float16 suffices for them.
+        """
+        files, ladder = hooked.files, reduced_precisions(hooked.device, precision)
+        key = [
+            files.content or files.name,
+            files.revision,
+            hooked.point.module,
+            self.transcodes,
+            hooked.device.type,
+        ]
+        folder = (cache or cache_folder()) / digest(stamped({"of": key, "in": str(ladder)}))
+        if not (path := folder / "calibration.json").exists():
+            with explained(f"cannot create {folder}", OSError):
+                folder.mkdir(parents=True, exist_ok=True)
+            found = calibrate(hooked, sample_contexts(files), None, ladder)
+            write_json(
+                path, asdict(found) | {"columns": [hooked.layout.columns, hooked.layout.predicts[0].start]}
+            )
+        with entries_of(path):
+            measured = read_json(path)
+            hooked.use(PRECISIONS[measured["precision"]])
+            hooked.layout, ratio = Layout.of(*measured["columns"]), self.max_norm_ratio
+            limit = min(
+                self.max_norm, ratio * measured["median_norm"] if ratio else measured["exclusion"]["max_norm"]
+            )
+            hooked.exclusion = Exclusion(
+                tuple(files.vocabulary.special), limit if math.isfinite(limit) else None
+            )
+            return folder, measured["float16_suffices"]
+
+
+def sample_contexts(files: ModelFiles) -> Tensor:
+    """Bundled text, so that precision and the norm limit do not depend on what is scored."""
+    text = Contexts(Documents(["sample"]), files.vocabulary, min(128, files.longest), SAMPLE_TOKENS, seed=0)
+    return torch.from_numpy(np.random.default_rng(0).permutation(text.held_out(text.length).tokens))
+
+
+def target_of(sae: SAE, name: str, config: UseOptions) -> EvalTarget:
+    ours = sae.metadata.get("isotrope", {})
+    own_model = hub_id(sae.metadata["model_name"]) if sae.metadata.get("model_name") else None
+    model = config.model or recorded_model(sae, name)
+    layer = recorded_layer(sae) if config.layer is None else config.layer
+    if model is None or layer is None:
+        raise InputError(
+            f"{name} does not name its {'layer' if model else 'model'}; give --model and --layer"
+        )
+    if sae.metadata.get("hook_head_index") is not None:
+        raise InputError(f"{name} reads a single attention head, which isotrope cannot read")
+    # Folders are told apart later, by their content.
+    on_hub = own_model and not any(
+        expanded(each).is_absolute() or Path(each).exists() for each in (model, own_model)
+    )
+    if own_model and on_hub and not config.transfer and hub_id(model).lower() != own_model.lower():
+        raise _other_model(name, own_model, model)
+    revision = config.revision or (ours.get("revision") if own_model == hub_id(model) else None)
+    return EvalTarget(model, revision, layer, *norm_limits(sae, config), sae.layout.transcodes)
+
+
+def norm_limits(sae: SAE, config: UseOptions) -> tuple[float, float | None]:
+    """As in `EvalTarget`."""
+    ours = sae.metadata.get("isotrope", {})
+    if config.max_norm_ratio or config.transfer or "max_norm" not in ours:
+        return math.inf, config.max_norm_ratio
+    # The limit of format version 1 lets attention sinks in.
+    lets_sinks_in = ours.get("data_version", 1) == 1 and ours["max_norm"]
+    return ours["max_norm"] or math.inf, None if lets_sinks_in else math.inf
+
+
+def check_layout(sae: SAE, name: str, layout: Layout, place: str) -> None:
+    if sae.layout.transcodes != layout.transcodes:
+        raise InputError(
+            f"{name} is {'a' if sae.layout.transcodes else 'no'} transcoder, unlike what {place} is read for"
+        )
+    if sae.layout != layout:
+        raise InputError(f"{name} takes {sae.d_in} dimensions, but {place} has {layout.d_in}")
+
+
+def check_compatible(sae: SAE, name: str, hooked: HookedModel, transfer: bool) -> None:
+    """An SAE on the wrong activations should get an error, not a score."""
+    point, own = hooked.point, recorded_layer(sae)
+    check_layout(sae, name, hooked.layout, place := f"{point.module} of {hooked.files.name}")
+    if transfer:
+        return
+    surely_its_model = check_model(sae, name, hooked.files)
+    if own and find_hook_point(hooked.files.skeleton, own, point.transcode) != point:
+        raise InputError(f"{name} was trained on {own}, not {point.module}; add --transfer if that is meant")
+    if surely_its_model:
+        return
+    if (output := sae.metadata.get("hook_name_out")) not in (None, point.hook_name):
+        raise InputError(f"{name} writes to {output}, which is not the output of {point.module}")
+    rows = hooked.read(tokens := sample_contexts(hooked.files)[:16])
+    rows = rows[hooked.kept(rows, tokens)[0]]
+    x, target = sae.layout.inputs(rows), sae.layout.targets(rows)
+    error = (sae(x) - target).square().sum()
+    centred_error = (sae(x - x.mean(1, keepdim=True)) - target + target.mean(1, keepdim=True)).square().sum()
+    mostly_centred = target.mean(1).square().sum() * sae.d_out < 0.5 * target.square().sum()
+    if centred_error < 0.9 * error and mostly_centred:
+        raise InputError(f"{name} expects activations changed by TransformerLens's center_writing_weights")
+    if error > (target - target.mean(0)).square().sum():
+        raise InputError(f"{name} does worse than the mean on {place}; add --transfer if that is its place")
+
+
+def check_model(sae: SAE, name: str, files: ModelFiles) -> bool:
+    """Refuses a model that is known not to be the SAE's. Returns whether it is known to be."""
+    ours, own = sae.metadata.get("isotrope", {}), sae.metadata.get("model_name")
+    for recorded, found in (ours.get("model_content"), files.content), (ours.get("revision"), files.revision):
+        if recorded and found:
+            if not same_content(recorded, found):
+                raise _other_model(name, f"{own} ({recorded[:8]})", f"{files.name} ({found[:8]})")
+            return True
+    # All that is left to go by is the name. A folder may be called as its model is on the Hub.
+    if own and Path(hub_id(own)).name.lower() != Path(hub_id(files.name)).name.lower():
+        raise _other_model(name, own, files.name)
+    return False
+
+
+def _other_model(name: str, own: str, given: str) -> InputError:
+    return InputError(f"{name} was trained on {own}, not {given}; add --transfer if that is meant")

@@ -1,0 +1,1 @@
+"""The CPU back ends, in Numba and oneDNN."""

@@ -1,0 +1,100 @@
+"""Evaluation results as a table and as JSON."""
+
+import textwrap
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from isotrope.evaluation.intervals import Estimate
+from isotrope.evaluation.metrics import TOKEN_METRICS
+from isotrope.evaluation.scoring import Scores
+from isotrope.reports.text import aligned
+from isotrope.storage import stamped
+
+# The paper's five in the forms that have no artefacts, the rise in loss, and the two of synthetic data.
+HEADLINES = {
+    "ce_loss_score": "CE loss score",
+    "ce_loss_increase": "Rise in loss, nats",
+    "explained_variance": "Explained variance",
+    "sae_top_1_test_accuracy_scale_free": "Sparse probing, top 1",
+    "scr_metric_threshold_20_corrected": "SCR, top 20",
+    "tpp_threshold_20_total_metric_corrected": "TPP, top 20",
+    "decoder_cosine": "Decoder cosine",
+    "firing_f1": "Firing F1",
+}
+_FURTHER = {
+    "decoder_cosine_unmixed": "Decoder cosine, unmixed",
+    "l0": "L0",
+    "frac_alive": "Share of latents alive",
+}
+AS_IN_SAEBENCH = {
+    "explained_variance_legacy": "SAEBench's legacy explained variance",
+    "sae_top_1_test_accuracy": "SAEBench's sparse probing",
+    "scr_metric_threshold_20": "SAEBench's SCR",
+    "tpp_threshold_20_total_metric": "SAEBench's TPP",
+}
+LABELS = HEADLINES | _FURTHER | AS_IN_SAEBENCH
+ARTEFACTS = (
+    "SAEBench's rows are for comparison with published figures: its probing depends on the latents' scale, "
+    "and its SCR and TPP on padding."
+)
+SAES_PER_BLOCK = 3
+
+
+def label_of(key: str) -> str:
+    """A user's metric goes by its name."""
+    return LABELS.get(key, key)
+
+
+class Evaluation(list[Scores]):
+    """One `Scores` per SAE, in the order given, then any reference rows. It prints as a table."""
+
+    def as_json(self) -> dict[str, Any]:
+        return stamped({"results": [asdict(scores) for scores in self]})
+
+    def __str__(self) -> str:
+        blocks = [
+            _table(self[start : start + SAES_PER_BLOCK]) for start in range(0, len(self), SAES_PER_BLOCK)
+        ]
+        notes = ["Brackets hold 95% intervals."]
+        if any(
+            each["low"] is None for scores in self for key, each in scores.metrics.items() if key in LABELS
+        ):
+            notes[0] += " A figure has none where it rests on too few documents, test texts or probe seeds."
+        if any(scores.tasks for scores in self):
+            notes.append(ARTEFACTS)
+        notes += dict.fromkeys(note for scores in self for note in scores.notes)
+        notes += dict.fromkeys(
+            f"Skipped {what}: {why}." for scores in self for what, why in scores.skipped.items()
+        )
+        return "\n\n".join(
+            [*blocks, "\n".join(textwrap.fill(note, 110, subsequent_indent="  ") for note in notes)]
+        )
+
+    def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
+        printer.text(str(self))
+
+
+def _cell(key: str, estimate: Estimate | None) -> str:
+    digits = 1 if key == "l0" else 3
+    if not estimate:
+        return "–"
+    interval = (
+        "too few" if estimate["low"] is None else "{low:.{n}f}, {high:.{n}f}".format(**estimate, n=digits)
+    )
+    return f"{estimate['value']:.{digits}f} [{interval}]"
+
+
+def _table(results: Sequence[Scores]) -> str:
+    def rows(labels: dict[str, str]) -> list[list[str]]:
+        return [
+            [label, *(_cell(key, scores.metrics.get(key)) for scores in results)]
+            for key, label in labels.items()
+            if any(key in scores.metrics for scores in results)
+        ]
+
+    header, below = ["", *(scores.name for scores in results)], rows(AS_IN_SAEBENCH)
+    gap = [[""] * len(header)] if below else []
+    return aligned(
+        [header, *rows(HEADLINES | _FURTHER | {name: label_of(name) for name in TOKEN_METRICS}), *gap, *below]
+    )

@@ -1,0 +1,69 @@
+"""What a finished run reports."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from isotrope.activations.exclusion import TokenCounts
+from isotrope.formats import load
+from isotrope.jobs import JobFolder
+from isotrope.recipe import Recipe
+from isotrope.sae import SAE
+from isotrope.storage import entries_of
+
+# Shares past which the summary says that L0 missed its target, or that many tokens were left out.
+L0_TOLERANCE, MOST_LEFT_OUT = 0.15, 0.05
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    folder: Path
+    scores: dict[str, Any]  # on held-out activations
+    tokens: dict[str, Any]  # how many were trained on, read and left out
+    caveats: list[str]  # what a reader of the scores should know
+
+    @classmethod
+    def of(cls, folder: JobFolder) -> Self:
+        with entries_of(folder.record_path):
+            return cls(
+                folder.path,
+                {**folder.record["scores"]},
+                {**folder.record["tokens"]},
+                folder.record.get("caveats", []),
+            )
+
+    @property
+    def sae(self) -> SAE:
+        return load(self.folder)
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    def __str__(self) -> str:
+        scores, passes = self.scores, self.tokens["epochs"]
+        ce = scores["ce_loss_score"]
+        ce_text = f"skipped: {scores['ce_skipped']}" if ce is None else f"{ce:.4f}"
+        if (rise := scores.get("ce_loss_increase")) is not None:
+            ce_text += f", a rise in loss of {rise:.3f} nats"
+        return "\n".join(
+            [
+                f"Saved in {self.folder}. On {scores['held_out_tokens']:,} held-out tokens:",
+                f"  explained variance  {scores['explained_variance']:.4f}",
+                f"  L0                  {scores['l0']:.1f}",
+                f"  dead share          {scores['dead_share']:.2%}",
+                f"  CE loss score       {ce_text}",
+                f"Trained on {self.tokens['trained_on']:,} tokens"
+                + (f", in {passes} passes over the data." if passes > 1 else "."),
+                f"The data gave {TokenCounts(**self.tokens['read'])}.",
+                *self.caveats,
+            ]
+        )
+
+
+def caveats_of(recipe: Recipe, l0: float, read: TokenCounts) -> Iterator[str]:
+    if recipe.l0 and abs(l0 - recipe.l0) > L0_TOLERANCE * recipe.l0:
+        yield f"L0 missed its target: it is {l0:.1f}, not {recipe.l0:g}. Try more --tokens or a higher --lr."
+    if read.high_norm > MOST_LEFT_OUT * read.kept:
+        share = read.high_norm / (read.high_norm + read.kept)
+        yield f"{share:.0%} of tokens were left out for their norm. To keep them, raise --max-norm-ratio."
