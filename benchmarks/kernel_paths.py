@@ -6,7 +6,7 @@ A path is timed on the operation that it serves, at a shape where it is chosen.
 import argparse
 import itertools
 from contextlib import ExitStack
-from functools import partial
+from pathlib import Path
 from unittest.mock import patch
 
 import torch
@@ -14,30 +14,31 @@ from harness import ask_peer, median_seconds, print_table
 from ours import start
 
 import isotrope
-from isotrope.config import SyntheticOptions
+from isotrope.activations.batches import Batches, Cursor
+from isotrope.activations.store import Store
 from isotrope.devices import fast_dtype
-from isotrope.kernels import PortableKernels, matmul
+from isotrope.kernels import PortableKernels
 from isotrope.kernels.cpu import numba_rows
 from isotrope.kernels.cpu.backend import CpuKernels
-from isotrope.simulation.features import TRAINING, TrueFeatures
 
 parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("store", type=Path, help="From `isotrope collect`.")
 parser.add_argument("--peer", action="store_true", help="Also time sparsify, after `make peers`.")
 args, cpu = parser.parse_args(), torch.device("cpu")
 dtype, WIDTH, K = fast_dtype(cpu), 16_384, 80
-batches = TrueFeatures(SyntheticOptions(dimensions=768, features=8192), 0).chunk(TRAINING, 0)[0].split(2048)
+batches = list(Batches(Store(args.store), 2048, 8, 0, cpu).read(Cursor(), 0))
 
 
 def seconds(action, *changes):
     with ExitStack() as stack:
         for change in changes:
             stack.enter_context(change)
-        return median_seconds(action, list(itertools.islice(itertools.cycle(batches), 7)))
+        return median_seconds(action, list(itertools.islice(itertools.cycle(batches), 5)))
 
 
 def compared(name, action, *changes):
     """In turns, since the machine's speed drifts."""
-    rounds = [(seconds(action), seconds(action, *changes)) for _ in range(2)]
+    rounds = [(seconds(action), seconds(action, *changes)) for _ in range(3)]
     with_path, without = map(min, zip(*rounds, strict=True))
     return [name, f"{1000 * with_path:.1f}", f"{1000 * without:.1f}", f"{without / with_path:.2f}x"]
 
@@ -54,7 +55,7 @@ def rows():
     encoder, decoder, bias = weights.encoder, weights.decoder, weights.b_enc
     code, pre = kernels.top_k(z, encoder, bias, K), z @ encoder.T
     floors = bias - pre[:256].flatten().topk(256 * K).values[-1]
-    ones, no_shortlist = torch.ones(768), patch.object(CpuKernels, "_screens", lambda *_: False)
+    ones, no_shortlist = torch.ones(z.shape[1]), patch.object(CpuKernels, "_screens", lambda *_: False)
 
     yield compared("int8 shortlist, TopK", lambda _: kernels.top_k(z, encoder, bias, K), no_shortlist)
     yield compared("int8 shortlist, thresholds", lambda _: kernels.positive(z, encoder, floors), no_shortlist)
@@ -86,23 +87,12 @@ def rows():
         lambda _: kernels.reconstruct(many, decoder, z, ones, bias),
         patch.object(numba_rows, "BLOCK_BYTES", 2**40),
     )
-    plain = decoder.clone()
-    with_pages, without = (
-        seconds(partial(lambda rows, _: kernels.decode(code, rows), each)) for each in (decoder, plain)
-    )
-    yield [
-        "Huge pages, in decode",
-        f"{1000 * with_pages:.1f}",
-        f"{1000 * without:.1f}",
-        f"{without / with_pages:.2f}x",
-    ]
+    yield compared("Sparse decode, k = 640", lambda _: kernels.decode(many, decoder), *portable("decode"))
     dense, gradient = pre.relu(), pre.clone()
     yield compared(
         "Sums of a dense code", lambda _: kernels.dense_firing(dense, gradient), *portable("dense_firing")
     )
-    no_onednn = patch.object(matmul, "_suits_onednn", lambda _: False)
-    yield compared("oneDNN's float32 matmul", lambda _: matmul.linear(z[:512], encoder[:3072]), no_onednn)
-    trainer, step = start(batches, dtype, width=WIDTH // 4, arch="relu", l1=0.02, recipe="paper")
+    trainer, step = start(batches, dtype, width=WIDTH, arch="relu", l1=0.02, recipe="paper")
     yield compared(
         "Dense kernels, in a step of a half-dense ReLU",
         step,

@@ -164,7 +164,7 @@ def test_arrays_are_scored_only_on_rows_that_were_not_trained_on(tmp_path):
         (scores,) = isotrope.evaluate(run, activations=given_rows)
         assert scores["explained_variance"] == pytest.approx(run.scores["explained_variance"], abs=1e-4)
     fresh = torch.randn(4000, 64)
-    expected = 1 - (run.sae(fresh) - fresh).square().sum() / (fresh - fresh.mean(0)).square().sum()
+    expected = float(1 - (run.sae(fresh) - fresh).square().sum() / (fresh - fresh.mean(0)).square().sum())
     assert isotrope.evaluate(run, activations=fresh)[0]["explained_variance"] == pytest.approx(
         expected, abs=1e-4
     )

@@ -71,11 +71,8 @@ class PortableKernels:
             return torch.empty(rows, columns, dtype=dtype, device=self.device)
         size = rows * columns * dtype.itemsize
         if name not in self._scratch or len(self._scratch[name]) < size:
-            self._scratch[name] = self._bytes(size)
+            self._scratch[name] = torch.zeros(size, dtype=torch.uint8)
         return self._scratch[name][:size].view(dtype).view(rows, columns)
-
-    def _bytes(self, size: int) -> Tensor:
-        return self.zeros(size // 4 + 1).view(torch.uint8)[:size]
 
     def rounded(self, name: str, matrix: Tensor, dtype: torch.dtype) -> Tensor:
         """Valid until the next use of that name."""
@@ -87,10 +84,6 @@ class PortableKernels:
 
     def chunk_rows(self, columns: int) -> int:
         return max(self.chunk_bytes // (columns * self.code_dtype.itemsize) // 16 * 16, 192)
-
-    def zeros(self, *shape: int) -> Tensor:
-        """Storage for weights and their optimiser state."""
-        return torch.zeros(shape, device=self.device)
 
     def pre_activations(self, x: Tensor, encoder: Tensor, bias: Tensor) -> Iterator[Tensor]:
         weight = self.rounded("weight", encoder, self.dtype)

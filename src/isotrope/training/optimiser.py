@@ -32,9 +32,9 @@ class Adam:
         self._columns = AdamScalars(*self._scalars.T)
 
     def _zeros(self) -> Weights:
-        zeros, weights = self.kernels.backend.zeros, self.weights
+        weights = self.weights
         small = {name: torch.zeros_like(each) for name, each in weights.small.items()}
-        return Weights(zeros(*weights.encoder.shape), zeros(*weights.decoder.shape), small)
+        return Weights(torch.zeros_like(weights.encoder), torch.zeros_like(weights.decoder), small)
 
     def schedule(self, step: int) -> None:
         (beta1, beta2), updates = self.recipe.betas, step - self.recipe.first_step + 1

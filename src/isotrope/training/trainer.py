@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -52,8 +53,8 @@ class Trainer:
         self.per_latent = {"b_enc", *self.architecture.per_latent}
         self.weights = weights = self._zero_weights()
         self.gradients = Gradients(
-            RowGradient(lambda: backend.zeros(*weights.encoder.shape)),
-            RowGradient(lambda: backend.zeros(*weights.decoder.shape), tangent=recipe.unit_decoder),
+            RowGradient(lambda: torch.zeros_like(weights.encoder)),
+            RowGradient(lambda: torch.zeros_like(weights.decoder), tangent=recipe.unit_decoder),
             {name: torch.zeros_like(each) for name, each in weights.small.items()},
         )
         bias_powers = {"b_enc": 1.0, "b_dec": 1.0} | self.architecture.bias_powers
@@ -69,7 +70,7 @@ class Trainer:
         self._replay = Replay(self._launch) if captures else None
 
     def _zero_weights(self) -> Weights:
-        recipe, zeros = self.recipe, self.kernels.backend.zeros
+        recipe, zeros = self.recipe, partial(torch.zeros, device=self.device)
         width = self.own_latents.stop - self.own_latents.start
         small = {"b_enc": zeros(width), "b_dec": zeros(recipe.d_out)}
         if recipe.skip:

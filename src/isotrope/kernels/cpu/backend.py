@@ -38,13 +38,6 @@ class CpuKernels(PortableKernels):
         self._copies = WeakTensorKeyDictionary()
         match_threads()
 
-    def zeros(self, *shape: int) -> Tensor:
-        # NumPy asks for huge pages, which speeds up reading rows at random. Rows start on a cache line.
-        size = int(np.prod(shape))
-        storage = np.zeros(size + 16, np.float32)
-        start = -storage.ctypes.data % 64 // 4
-        return torch.from_numpy(storage[start : start + size].reshape(shape))
-
     def rounded(self, name: str, matrix: Tensor, dtype: torch.dtype) -> Tensor:
         if dtype == torch.bfloat16 and matrix in self._copies:
             version, bfloat16_copy = self._copies[matrix]
@@ -59,7 +52,7 @@ class CpuKernels(PortableKernels):
     def top_k(self, x: Tensor, encoder: Tensor, bias: Tensor, k: int) -> SparseCode:
         """An int8 product draws up a shortlist, which is then scored in `dtype`."""
         exact = self.dtype == torch.float32
-        listed = k + k // (4 if exact else 8) + 8
+        listed = k + k // (2 if exact else 8) + 8
         if len(encoder) < LATENTS_PER_LISTED[self.dtype] * listed or not self._screens(x):
             return super().top_k(x, encoder, bias, k)
         x, bias, rows = x.float(), bias.float(), self.rounded("weight", encoder, self.row_dtype)
@@ -182,7 +175,7 @@ class CpuKernels(PortableKernels):
             if rows in self._copies:
                 bfloat16_copy = self._copies[rows][1]
             else:
-                bfloat16_copy = self._bytes(2 * rows.numel()).view(torch.bfloat16).view(rows.shape)
+                bfloat16_copy = torch.empty_like(rows, dtype=torch.bfloat16)
             self._copies[rows] = rows._version, bfloat16_copy
         numba_update.adam(
             *arrays(rows, gradient.values, exp_avg, exp_avg_sq, bfloat16_copy),
