@@ -155,6 +155,23 @@ def test_whitening_folds_in(tmp_path, options):
     torch.testing.assert_close(sae(layout.inputs(rows[:99])), expected, atol=1e-3, rtol=1e-3)
 
 
+def test_an_activation_sees_only_matrices_and_may_log_tensors(tmp_path):
+    @isotrope.register
+    class ByColumn(Mixing):
+        name = "by-column"
+
+        def activation(self, pre):
+            return torch.zeros_like(pre).scatter(1, *reversed(pre.topk(self.k, dim=1)))
+
+        def log(self):
+            return {"mix": self.mix.norm()}
+
+    x = activations()
+    sae = isotrope.train(activations=x, arch="by-column", out=tmp_path, **SMALL).sae
+    torch.testing.assert_close(sae.encode(x[:40].view(2, 20, -1)).flatten(0, 1), sae.encode(x[:40]))
+    assert json.loads((tmp_path / "log.jsonl").read_text().splitlines()[0])["mix"] > 0
+
+
 def test_a_subclass_inherits_no_shortcut_that_it_has_outdated():
     class Renamed(TopK):
         defaults = {"lr": 0.1}
@@ -179,6 +196,8 @@ def test_a_subclass_inherits_no_shortcut_that_it_has_outdated():
         ({"name": "No name"}, {}, "needs a `name`"),
         ({"defaults": {"learning_rate": 1}}, {}, "no option of a recipe"),
         ({}, {"arch_options": {"rnak": 1}}, "no option 'rnak'; it has rank"),
+        ({}, {"arch_options": {"rank": "two"}}, "takes a number"),
+        ({"activation": lambda _, pre: pre.topk(4).values}, {}, "its input's shape"),
         ({}, {"l1": 0.1}, "needs --arch"),
         ({"loss": lambda _, batch, latents, x_hat: x_hat}, {}, "must be one number"),
     ],

@@ -206,6 +206,7 @@ def spoilt(value):
         ({"bandwidth": 0.1}, "needs --arch jumprelu"),
         ({"arch": "relu", "aux_k": 4}, "--aux-k needs --arch"),
         ({"arch": "topkk"}, "did you mean 'topk'"),
+        ({"betas": 0.9}, "--betas: give two numbers"),
         ({"betas": [0.9, 1]}, "--betas"),
         ({"whitening": "none", "denoise": 0.5}, "--denoise has no effect"),
         ({"strength": 1.5}, "--strength"),

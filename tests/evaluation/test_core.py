@@ -39,6 +39,14 @@ def test_figures_match_their_definitions():
     )
 
 
+def test_a_batch_of_one_token_spoils_no_figure():
+    sae, x = random_sae(d=24), activations()
+    with_it, without = figures(sae, [x[:500], x[500:501]]), figures(sae, [x[:500]])
+    assert with_it.keys() == without.keys()
+    key = "explained_variance_legacy"
+    assert with_it[key]["value"] == pytest.approx(without[key]["value"])
+
+
 def test_predicting_the_mean_scores_zero():
     sae, x = random_sae(d=24), activations() + 1000
     sae.W_dec.zero_(), sae.b_dec.copy_(x.mean(0))

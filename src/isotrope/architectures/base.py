@@ -11,6 +11,7 @@ from isotrope.architectures.batch import Batch, Latents
 from isotrope.architectures.penalty import Penalty
 from isotrope.architectures.start import scale_to_fit
 from isotrope.config import SaeOptions
+from isotrope.errors import InputError
 from isotrope.kernels import SparseCode
 from isotrope.recipe import Recipe
 from isotrope.sae import Activation
@@ -38,9 +39,8 @@ class Architecture(Activation):
 
     # Optionally, the gradients of `loss` by hand. See `backward.py`.
     gradients: Callable[..., Any] | None = None
-    per_latent: ClassVar[
-        tuple[str, ...]
-    ] = ()  # its parameters of shape [width], as those gradients take them
+    # Its parameters of shape [width], as those gradients take them.
+    per_latent: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls) -> None:
         """A shortcut that a class inherits is right only for the methods that it was written for."""
@@ -65,15 +65,18 @@ class Architecture(Activation):
         return min(max(round(self.recipe.l0 or 64), 1), self.recipe.width)
 
     def activation(self, pre: Tensor) -> Tensor:
-        """[..., width] pre-activations to latents. `self.training` is False once the SAE is saved."""
+        """[tokens, width] pre-activations to latents. `self.training` is False once the SAE is saved."""
         raise NotImplementedError
 
     def forward(self, pre: Tensor) -> Tensor:
-        return self.activation(pre)
+        latents = self.activation(rows := pre.reshape(-1, pre.shape[-1]))
+        if not isinstance(latents, Tensor) or latents.shape != rows.shape:
+            raise InputError(f"the activation of {self.name} must give a tensor of its input's shape")
+        return latents.reshape(pre.shape)
 
     def encode(self, batch: Batch) -> Latents:
         """The latents in training. Override it to use the batch's sparse operations, which are faster."""
-        return self.activation(batch.pre_activations)
+        return self(batch.pre_activations)
 
     def loss(self, batch: Batch, latents: Latents, x_hat: Tensor) -> Tensor:
         return batch.mse(x_hat)

@@ -53,6 +53,9 @@ def architecture_for(options: SaeOptions) -> type[Architecture]:
     if unknown := options.arch_options.keys() - architecture.options.keys():
         known = ", ".join(architecture.options) or "none"
         raise InputError(f"{options.arch} has no option '{min(unknown)}'; it has {known}")
+    for name, value in options.arch_options.items():
+        if isinstance(architecture.options[name], int | float) and isinstance(value, str):
+            raise InputError(f"the option {name} of {options.arch} takes a number, not '{value}'")
     architecture.check(options)
     return architecture
 

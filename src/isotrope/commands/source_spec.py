@@ -42,7 +42,10 @@ class SourceSpec:
         self.reads_text = given is None and not config.activations and not config.synthetic
         if self.reads_text:
             if config.model is None or config.layer is None:
-                raise InputError("give --model and --layer, or --activations, or --synthetic")
+                raise InputError(
+                    "give --model and --layer, or --activations, or --synthetic; "
+                    f"{config.out} holds no run that names them"
+                )
             self._identity, self.open = text_identity(config), partial(ModelSource, text_options(config))
         elif config.synthetic:
             if given is not None or config.activations:

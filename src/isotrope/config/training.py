@@ -27,6 +27,12 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
+def _two_betas(value: Any) -> Any:
+    if len(as_tuple(value)) != 2:
+        raise ValueError("give two numbers, such as 0.9 0.999")
+    return value
+
+
 def _assignments(value: Any) -> Any:
     """From name=value on a command line. A value is JSON, or else text."""
     if not isinstance(value, list | tuple):
@@ -99,7 +105,7 @@ class RecipeOptions(Config):
     """Steps over which it rises from 0."""
     decay_steps: CountOrZero | None = None
     """The last steps, over which it falls to 0."""
-    betas: tuple[Beta, Beta] | None = None
+    betas: Annotated[tuple[Beta, Beta], BeforeValidator(_two_betas)] | None = None
     """Adam's two."""
     adam_epsilon: Annotated[float, Field(ge=1e-30, le=1)] | None = None
     """Adam's ε."""

@@ -16,7 +16,7 @@ from isotrope.sae import SAE
 # Firing counts are resampled in fewer groups of documents, to bound their memory.
 COUNT_GROUPS = 127
 _FREQUENCIES = {"frac_alive": 0.0, "freq_over_1_percent": 0.01, "freq_over_10_percent": 0.1}
-_MEANS = "explained_variance_legacy", "l0", "l1", "mse", "cossim", "l2_norm_in", "l2_norm_out", "l2_ratio"
+_MEANS = "l0", "l1", "mse", "cossim", "l2_norm_in", "l2_norm_out", "l2_ratio"
 
 
 def independent(batches: Iterable[Tensor]) -> Iterable[tuple[Tensor, Tensor]]:
@@ -80,6 +80,7 @@ class TokenFigures:
             "explained_variance": 1 - ratio(sums["error"] / tokens, variance),
             # SAEBench's own formula, in which the mean is never subtracted.
             "explained_variance_uncentred": 1 - ratio(error, square - (square / self.sae.d_out) ** 2),
+            "explained_variance_legacy": 1 - ratio(sums["error_over_spread"], sums["has_spread"]),
             **{name: sums[name] / tokens for name in _MEANS},
             "relative_reconstruction_bias": sums["batch_bias"] / batches,
         }
@@ -109,7 +110,9 @@ def _per_token(x: Tensor, x_hat: Tensor, code: SparseCode) -> dict[str, Tensor]:
     return {
         "tokens": torch.ones_like(error),
         "error": error,
-        "explained_variance_legacy": 1 - error / spread,
+        # A token that is its batch's mean, as a lone one is, has no ratio.
+        "has_spread": (spread > 0).float(),
+        "error_over_spread": torch.where(spread > 0, error / spread, 0),
         "l0": code.with_values((code.values != 0).float()).times(ones)[:, 0],
         "l1": code.with_values(code.values.abs()).times(ones)[:, 0],
         "mse": error / len(x),

@@ -172,6 +172,7 @@ class Trainer:
             self.world.sum(torch.mm(output.d_output.T, batch.x, out=out.small["skip"]).div_(processes))
         return output.error, output.firing.count
 
+    @torch.no_grad()
     def report(self) -> dict[str, float]:
         """Figures of the last step. This waits for the device."""
         z, error, l0 = self._last
@@ -189,7 +190,7 @@ class Trainer:
             "l0": mean_l0,
             "dead_share": dead_count / self.recipe.width,
             "lr": self.recipe.learning_rate(self.steps_done - 1),
-            **self.architecture.log(),
+            **{name: float(value) for name, value in self.architecture.log().items()},
         }
         # Processes decide on these, and must not differ by rounding.
         return world().gather(figures)[0]
