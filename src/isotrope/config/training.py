@@ -28,7 +28,7 @@ Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 def _two_betas(value: Any) -> Any:
-    if len(as_tuple(value)) != 2:
+    if value is not None and len(as_tuple(value)) != 2:
         raise ValueError("give two numbers, such as 0.9 0.999")
     return value
 
@@ -105,7 +105,7 @@ class RecipeOptions(Config):
     """Steps over which it rises from 0."""
     decay_steps: CountOrZero | None = None
     """The last steps, over which it falls to 0."""
-    betas: Annotated[tuple[Beta, Beta], BeforeValidator(_two_betas)] | None = None
+    betas: Annotated[tuple[Beta, Beta] | None, BeforeValidator(_two_betas)] = None
     """Adam's two."""
     adam_epsilon: Annotated[float, Field(ge=1e-30, le=1)] | None = None
     """Adam's ε."""
