@@ -135,7 +135,7 @@ def check_unoccupied(folder: Path) -> None:
         raise InputError(f"{existing} is a file, not a folder; choose another --out")
     if not os.access(existing, os.W_OK):
         raise InputError(f"cannot write to {existing}; choose another --out")
-    ours = (".lock", ".DS_Store")
+    ours = (_LOCK, ".DS_Store")
     if existing == folder and any(
         path.name not in ours and not path.name.endswith(PARTIAL) for path in folder.iterdir()
     ):
