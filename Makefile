@@ -10,7 +10,7 @@ test: .venv/installed
 	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest -q -m 'not gpu' --numprocesses auto --maxprocesses 4 --dist loadfile
 
 test-gpu: .venv/installed
-	$(BIN)/pytest -q -m gpu
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -q -m gpu --numprocesses 4 --junitxml gpu-tests.xml
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -13,8 +13,8 @@ from harness import ALLOCATOR, median_seconds, timed
 from ours import product_rate
 
 import isotrope
-from isotrope.activations.hook_points import find_hook_point
 from isotrope.activations.mixed_precision import PRECISIONS
+from isotrope.activations.model_parts import blocks_path
 from isotrope.activations.models import ModelFiles
 from isotrope.commands import collect
 
@@ -33,7 +33,7 @@ args = parser.parse_args()
 @torch.inference_mode()
 def stock_rate():
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    del model.get_submodule(find_hook_point(model, args.layer).blocks)[args.layer + 1 :]
+    del model.get_submodule(blocks_path(model))[args.layer + 1 :]
     batches = {size: torch.randint(1000, (3, size // args.context, args.context)) for size in (1024, 2048)}
     return max(size / median_seconds(model.base_model, each, warm_up=1) for size, each in batches.items())
 
@@ -41,7 +41,7 @@ def stock_rate():
 def floor_rate(store):
     """Kept tokens a second, if nothing but the layers' products and causal attention's took time."""
     model, cpu = ModelFiles(args.model).skeleton, torch.device("cpu")
-    blocks = model.get_submodule(find_hook_point(model, args.layer).blocks)[: args.layer + 1]
+    blocks = model.get_submodule(blocks_path(model))[: args.layer + 1]
     weights = sum(each.numel() for each in blocks.parameters() if each.ndim == 2)
     dtype = PRECISIONS[store.provenance.precision].other
     attention = 2 * args.context * store.layout.columns * len(blocks) / product_rate(cpu, torch.float32)

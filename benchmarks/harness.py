@@ -1,5 +1,6 @@
 """Timing, and calls into the peers' environments (`make peers`). Both sides import this."""
 
+import itertools
 import os
 import statistics
 import subprocess
@@ -25,6 +26,26 @@ def timed(action):
 
 def median_seconds(step, batches, warm_up=2):
     return statistics.median([timed(lambda x=x: step(x))[0] for x in batches][warm_up:])
+
+
+def seconds_in_a_row(step, batches, steps):
+    """A GPU is waited for only at the end. The best of three rounds, since the first warms up."""
+
+    def run():
+        for x in itertools.islice(itertools.cycle(batches), steps):
+            step(x)
+
+    return min(timed(run)[0] for _ in range(3)) / steps
+
+
+def peak_gigabytes(*arguments):
+    """The peak resident memory of an isotrope command."""
+    command = [sys.executable, "-m", "isotrope", *map(str, arguments), "--quiet"]
+    silent = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
+    _, status, usage = os.wait4(os.posix_spawn(sys.executable, command, os.environ, file_actions=silent), 0)
+    if status:
+        sys.exit(f"failed: {' '.join(command)}")
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 
 def ask_peer(environment, script, **question):

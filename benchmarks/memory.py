@@ -1,21 +1,15 @@
 """Peak resident memory of whole commands."""
 
-import os
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
-from harness import print_table
+from harness import peak_gigabytes, print_table
 
 
 def peak(*arguments):
-    command = [sys.executable, "-m", "isotrope", *map(str, arguments), "--quiet"]
-    silent = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
-    _, status, firing = os.wait4(os.posix_spawn(sys.executable, command, os.environ, file_actions=silent), 0)
-    if status:
-        sys.exit(f"failed: {' '.join(command)}")
-    return f"{firing.ru_maxrss * (1 if sys.platform == 'darwin' else 1024) / 1e9:.2f}"
+    return f"{peak_gigabytes(*arguments):.2f}"
 
 
 def random_rows(path, rows, d):

@@ -5,10 +5,11 @@ import itertools
 import torch
 from harness import median_seconds
 
-from isotrope.config import SaeOptions
+from isotrope.config import SaeOptions, SyntheticOptions
 from isotrope.kernels import kernels_for
 from isotrope.kernels.matmul import linear, packed
 from isotrope.layout import Layout
+from isotrope.simulation.features import TRAINING, TrueFeatures
 from isotrope.training.initialisation import initialise
 from isotrope.training.presets import make_recipe
 from isotrope.training.space import WhitenedSpace
@@ -39,3 +40,10 @@ def bandwidth(device):
     """Bytes read a second."""
     numbers = torch.ones(2**27, device=device)
     return numbers.nbytes / median_seconds(torch.sum, [numbers] * 7)
+
+
+def activations(d, size, device):
+    """Batches of features whose rates follow Zipf's law, as a model's do."""
+    truth = TrueFeatures(SyntheticOptions(dimensions=d, features=4096), seed=0)
+    rows = torch.cat([x for x, _ in truth.first(TRAINING, max(8 * size, 8192))])
+    return [each.clone() for each in rows.to(device).split(size)]

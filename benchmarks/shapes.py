@@ -8,12 +8,10 @@ import tempfile
 
 import torch
 from harness import ask_peer, median_seconds, print_table, timed
-from ours import bandwidth, product_rate, start
+from ours import activations, bandwidth, product_rate, start
 
 import isotrope
-from isotrope.config import SyntheticOptions
 from isotrope.devices import fast_dtype, pick_device
-from isotrope.simulation.features import TRAINING, TrueFeatures
 
 # d, width, k, batch size, dead latents
 STEPS = [
@@ -37,13 +35,8 @@ def add_row(case, ours, peer, floor):
     rows.append([case, ours_text, peer_text, f"{peer / ours:.1f}x", floor_text, f"{ours / floor:.2f}x"])
 
 
-def activations(d, size):
-    truth = TrueFeatures(SyntheticOptions(dimensions=d, features=4096), seed=0)
-    return torch.cat([x for x, _ in truth.first(TRAINING, max(8 * size, 8192))]).to(device).split(size)
-
-
 for d, width, k, size, dead in STEPS:
-    batches = activations(d, size)
+    batches = activations(d, size, device)
     trainer, step = start(batches, dtype, width=width, k=k, lr=1e-9)
     # Too weak to win, yet positive as often as not.
     trainer.weights.encoder[:dead] *= 0.01
@@ -62,7 +55,7 @@ for d, width, k, size, dead in STEPS:
     add_row(case, ours, min(peers.values()), floor)
 
 d, width = 768, 6007
-batches = activations(d, 4096)
+batches = activations(d, 4096, device)
 sae = start(batches, dtype, width=width, k=48)[0].folded().to(device)
 with tempfile.TemporaryDirectory() as folder:
     folders = {

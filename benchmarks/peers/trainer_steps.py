@@ -7,11 +7,12 @@ import torch
 import without_nnsight  # noqa: F401
 from dictionary_learning.trainers.standard import StandardTrainerAprilUpdate
 from dictionary_learning.trainers.top_k import TopKTrainer
-from harness import median_seconds, serve
+from harness import median_seconds, seconds_in_a_row, serve
 from sae_lens.config import SAETrainerConfig
 from sae_lens.training.sae_trainer import SAETrainer
 from sparsify import SparseCoder, SparseCoderConfig
 from sparsify.sign_sgd import SignSGD
+from traffic import Traffic
 
 
 def sparsify(d, width, k, device, wrapped, optimiser, dead=0):
@@ -74,8 +75,10 @@ def dictionary_learning(d, width, k, device, reduced):
     return torch.autocast(device, torch.bfloat16, enabled=reduced)(lambda x: trainer.update(1, x)), trainer.ae
 
 
-def answer(batches, width, k, device, reduced, archs=("topk",), only="", dead=0):
-    """Seconds by (architecture, peer). `only` is part of a peer's name."""
+def answer(
+    batches, width, k, device, reduced, archs=("topk",), only="", dead=0, count=False, steps_in_a_row=0
+):
+    """Seconds, or with `count` passes and launches, by (architecture, peer). `only` is part of a name."""
     shape, kind = (batches[0].shape[1], width, k, device), "bfloat16" if reduced else "float32"
     optimisers = {"Adam": torch.optim.Adam, "sign descent": lambda parameters: SignSGD(parameters, lr=2e-4)}
     steps = {
@@ -96,8 +99,19 @@ def answer(batches, width, k, device, reduced, archs=("topk",), only="", dead=0)
             dictionary_learning, *shape[:2], own_k, device, reduced
         )
     batches = [x.to(device) for x in batches]
+
+    def measure(step):
+        if count:
+            step(batches[0])
+            with Traffic(*shape[:2]) as traffic:
+                step(batches[1])
+            return traffic.passes, traffic.launches
+        if steps_in_a_row:
+            return seconds_in_a_row(step, batches, steps_in_a_row)
+        return median_seconds(step, batches, warm_up=min(2, len(batches) // 3))
+
     return {
-        (arch, peer): median_seconds(make()[0], batches, warm_up=min(2, len(batches) // 3))
+        (arch, peer): measure(make()[0])
         for (arch, peer), make in steps.items()
         if only in peer and arch.replace("wrapped", "topk") in archs
     }

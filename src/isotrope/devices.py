@@ -58,3 +58,10 @@ def has_wide_vnni() -> bool:
 def uses_onednn(device: torch.device) -> bool:
     on_x86 = platform.machine().lower() in ("x86_64", "amd64")
     return device.type == "cpu" and on_x86 and torch.backends.mkldnn.is_available()
+
+
+def sent(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """From pinned memory, a copy to a GPU is faster, and the host need not wait for it."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)

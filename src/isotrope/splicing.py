@@ -1,18 +1,21 @@
 """An SAE spliced into a Hugging Face model, to ablate or steer its latents."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from isotrope.activations.exclusion import Exclusion
-from isotrope.activations.hooked_model import HookedModel
+from isotrope.activations.hook_points import HookPoint, locate_spans
+from isotrope.activations.hooks import FedTokens, tapped
+from isotrope.activations.model_parts import blocks_path
+from isotrope.activations.proof import proven
 from isotrope.errors import InputError
-from isotrope.formats.common import recorded_layer
+from isotrope.formats.common import recorded_input, recorded_layer
 from isotrope.sae import SAE
+from isotrope.text.vocabulary import special_ids_of
 
 
 @contextmanager
@@ -42,10 +45,12 @@ def splice(
     steer = {int(key): value for key, value in (steer or {}).items()}
     if outside := [each for each in (*ablate, *steer) if not 0 <= each < sae.width]:
         raise InputError(f"there is no latent {outside[0]}; the SAE has {sae.width}")
+    input_layer = recorded_input(sae) if layer is None else None
     if (layer := recorded_layer(sae) if layer is None else layer) is None:
         raise InputError("this SAE does not name its layer; give layer=")
-    hooked = HookedModel(model, layer, sae.device, sae.layout.transcodes)
-    hooked.exclusion = _exclusion(sae, model.config.get_text_config())
+    points = [
+        proven(model, point) for point in locate_spans(model, layer, sae.layout.transcodes, input_layer)
+    ]
     factors, shifts = torch.ones_like(sae.b_enc), torch.zeros_like(sae.b_enc)
     factors[ablate], shifts[list(steer)] = 0, shifts.new_tensor(list(steer.values()))
 
@@ -55,13 +60,48 @@ def splice(
         edited = edit(edited) if edit else edited
         return x + ((edited - latents) @ sae.W_dec).to(x) if keep_error else sae.output(edited, read).to(x)
 
-    with hooked.splicing(change):
+    with _spliced(model, points, _exclusion(sae, model.config.get_text_config()), change):
+        yield
+
+
+@contextmanager
+def _spliced(
+    model: Any, points: list[HookPoint], exclusion: Exclusion, change: Callable[[Tensor, Tensor], Tensor]
+) -> Iterator[None]:
+    """`change` maps the values at the first point and the last to a new last one, where tokens are kept."""
+    blocks, inputs, fired = blocks_path(model), list[Tensor](), False
+    fed = FedTokens(model.get_input_embeddings(), exclusion.special_ids)
+
+    def read(x: Tensor) -> Tensor:
+        inputs[:] = [x.clone()]  # Some blocks add to it in place.
+        return x
+
+    def write(x: Tensor) -> Tensor:
+        nonlocal fired
+        if len(points) > 1 and not inputs:
+            raise InputError(
+                f"a transcoder cannot read '{points[0].name}', which is not before '{points[1].name}'"
+            )
+        fired, (kept, _) = True, exclusion.apply(x.detach(), fed.tokens_for(x))
+        given = inputs.pop().reshape(*x.shape[:-1], -1) if len(points) > 1 else x
+        return torch.where(kept[..., None], change(given, x), x)
+
+    def check_fired(*_: Any) -> None:
+        if not fired:
+            raise InputError(f"the model never runs module '{points[-1].module}', so the SAE has no effect")
+
+    with ExitStack() as stack:
+        # The module that holds the blocks gets the ids or their embeddings.
+        decoder = model.get_submodule(blocks.rpartition(".")[0])
+        stack.enter_context(decoder.register_forward_pre_hook(fed.remember, with_kwargs=True))
+        stack.enter_context(model.register_forward_hook(check_fired))
+        for point in points[:-1]:
+            stack.enter_context(tapped(model, blocks, point, read))
+        stack.enter_context(tapped(model, blocks, points[-1], write))
         yield
 
 
 def _exclusion(sae: SAE, config: Any) -> Exclusion:
     ours = sae.metadata.get("isotrope", {})
-    named = (getattr(config, f"{name}_token_id", None) for name in ("bos", "eos", "pad"))
-    ids = [each for value in named if value is not None for each in np.ravel(value).tolist()]
-    known = (each for each in ours.get("special_ids") or ids if 0 <= each < config.vocab_size)
+    known = (each for each in ours.get("special_ids") or special_ids_of(config) if each < config.vocab_size)
     return Exclusion(tuple(known), ours.get("max_norm"))

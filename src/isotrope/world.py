@@ -42,6 +42,12 @@ class World:
             distributed.all_reduce(tensor)
         return tensor
 
+    def least(self, tensor: Tensor) -> Tensor:
+        """In place."""
+        if self.size > 1:
+            distributed.all_reduce(tensor, distributed.ReduceOp.MIN)
+        return tensor
+
     def less_the_others(self, total: Tensor, own: Callable[[], Tensor]) -> Tensor:
         """`total` less the other ranks' parts of a sum. Alone, nothing is computed."""
         if self.size == 1:

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from helpers import CPU
@@ -7,10 +9,11 @@ from hypothesis import strategies as st
 from isotrope import TrainConfig
 from isotrope.activations import batches as module
 from isotrope.activations.arrays import in_memory
-from isotrope.activations.batches import Batches, Cursor
+from isotrope.activations.batches import Batches, Cursor, default_window
 from isotrope.activations.calibration import to_float16
 from isotrope.activations.exclusion import Exclusion, TokenCounts
 from isotrope.activations.from_arrays import ArraySource
+from isotrope.layout import Layout
 
 
 def numbered(rows):
@@ -53,3 +56,12 @@ def test_halves_keep_any_range(exponent):
     x = torch.randn(50, 8, generator=torch.Generator().manual_seed(0)) * 10.0**exponent
     halves, scale = to_float16(x)
     assert ((halves.float() * scale - x).abs() <= 1e-3 * x.abs()).all()
+
+
+@pytest.mark.parametrize(
+    ("d", "context", "contexts"), [(768, 128, 1365), (4096, 128, 256), (2304, 1024, 227), (4096, 1024, 128)]
+)
+def test_a_window_from_a_model_holds_enough_contexts(d, context, contexts):
+    assert (
+        default_window(SimpleNamespace(layout=Layout.of(d), rows_per_context=context)) // context == contexts
+    )

@@ -45,7 +45,7 @@ def test_runs_only_its_side_of_the_tap(tiny_models):
         [],
     )
     hooked.logits(tokens, hooked.read(tokens))
-    for i, block in enumerate(hooked.model.model.layers):
+    for i, block in enumerate(hooked.whole().model.layers):
         block.mlp.register_forward_hook(lambda *_, i=i: ran.append(i))
     x = hooked.read(tokens)
     assert ran == [0, 1]

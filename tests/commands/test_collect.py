@@ -78,10 +78,10 @@ def test_a_job_too_large_for_the_disk_is_refused(tmp_path, source):
 
 
 def test_several_layers_come_from_one_pass(tmp_path, source, monkeypatch):
-    real, passes = HookedModel._outputs, []
+    real, passes = HookedModel._values, []
     monkeypatch.setattr(
         HookedModel,
-        "_outputs",
+        "_values",
         lambda hooked, tokens, points: passes.append(tokens.numel()) or real(hooked, tokens, points),
     )
     layers, options = [2, "layers.0.mlp.dense_h_to_4h"], source | {"tokens": "40k", "precision": "float32"}

@@ -111,9 +111,9 @@ def test_every_option_changes_the_result(tmp_path):
 
 @pytest.fixture
 def tokens_read(monkeypatch):
-    real, counts = HookedModel.read, []
+    real, counts = HookedModel.read_rows, []
     monkeypatch.setattr(
-        HookedModel, "read", lambda hooked, tokens: counts.append(tokens.numel()) or real(hooked, tokens)
+        HookedModel, "read_rows", lambda hooked, tokens: counts.append(tokens.numel()) or real(hooked, tokens)
     )
     return counts
 

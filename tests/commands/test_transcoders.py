@@ -17,8 +17,13 @@ def transcoder(tmp_path_factory, source):
 
 
 def mlp_rows(model, module, tokens):
-    seen = []
-    with model.get_submodule(module).register_forward_hook(lambda _, args, out: seen.extend([args[0], out])):
+    """Gemma 2 adds the MLP's output to the stream after a norm."""
+    seen, mlp = [], model.get_submodule(module)
+    last = getattr(model.get_submodule(module.removesuffix(".mlp")), "post_feedforward_layernorm", mlp)
+    with (
+        mlp.register_forward_pre_hook(lambda _, args: seen.append(args[0])),
+        last.register_forward_hook(lambda *call: seen.append(call[2])),
+    ):
         model(tokens)
     return seen
 
@@ -29,8 +34,10 @@ def test_a_layers_number_means_its_mlp(tiny_models, family):
         HookedModel(ModelFiles(str(tiny_models[family])), 1, torch.device("cpu"), transcode=True),
         torch.randint(100, (2, 9)),
     )
-    assert hooked.point.module.endswith(".1.mlp")
-    expected = torch.cat(mlp_rows(hooked.files.load(), hooked.point.module, tokens), -1)
+    stock = transformers.AutoModelForCausalLM.from_pretrained(
+        tiny_models[family], attn_implementation="eager"
+    )
+    expected = torch.cat(mlp_rows(stock, f"{hooked.files.blocks}.1.mlp", tokens), -1)
     torch.testing.assert_close(hooked.read(tokens), expected, atol=1e-4, rtol=1e-4)
     assert hooked.layout.d_in == 32
 
@@ -79,7 +86,7 @@ def test_refusals(transcoder, trained, source, tmp_path):
         isotrope.export(transcoder, format="dictionary_learning", out=tmp_path / "a")
     with pytest.raises(InputError, match="add --transcode"):
         isotrope.train(activations=torch.randn(999, 32), init=transcoder.folder, out=tmp_path / "b")
-    with pytest.raises(InputError, match="does not read activations"):
+    with pytest.raises(InputError, match="holds no activations"):
         isotrope.train(**source | {"layer": "embed_in"}, transcode=True, out=tmp_path / "c")
     store = isotrope.collect(**source, tokens="1k", out=tmp_path / "store")
     with pytest.raises(InputError, match="collect it with --transcode"):

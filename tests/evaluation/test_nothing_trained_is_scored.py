@@ -4,7 +4,6 @@ import random
 import numpy as np
 import pytest
 import torch
-import transformers
 from helpers import SMALL, activations, stop_at
 from tiny import WORDS, write_rows
 from torch.utils.data import DataLoader
@@ -12,16 +11,16 @@ from torch.utils.data import DataLoader
 import isotrope
 from isotrope import InputError
 from isotrope.activations.from_iterables import IterableSource
+from isotrope.activations.models import ModelFiles
 from isotrope.commands.evaluate import Evaluator
 from isotrope.text.contexts import Contexts
 from isotrope.text.documents import Documents
 from isotrope.text.held_out import TrainedOn
-from isotrope.text.vocabulary import Vocabulary
 
 
 @pytest.fixture(scope="module")
 def vocabulary(tiny_models):
-    return Vocabulary(transformers.AutoTokenizer.from_pretrained(tiny_models["neox"]), 122)
+    return ModelFiles(str(tiny_models["neox"])).vocabulary
 
 
 def books(count, words):
@@ -54,7 +53,7 @@ def test_of_a_single_document_the_end_is_held_out(tmp_path, vocabulary):
     assert words_of(text.training(0)) == {12}
     assert words_of(text.held_out(16).tokens) == {13}
     scoring = Contexts(Documents([str(tmp_path)]), vocabulary, 1024, None, 1)
-    assert words_of(scoring.unseen(99, TrainedOn([text.training_documents()])).tokens) == {13}
+    assert words_of(scoring.unseen(99 * 16, TrainedOn([text.training_documents()])).tokens) == {13}
 
 
 def scored_words(saes, **options):
@@ -177,4 +176,4 @@ def test_of_a_document_that_has_been_added_to_only_the_new_pieces_are_scored(tmp
     trained = min(words_of(text.training(0))) // 2 - 1
     write_rows(tmp_path / "a.jsonl", [{"text": texts[trained] + " w100" * 9}])
     scoring = Contexts(Documents([str(tmp_path)]), vocabulary, 16, None, 0)
-    assert scoring.unseen(999, TrainedOn([text.training_documents()])).tokens.size < 2500
+    assert scoring.unseen(10**6, TrainedOn([text.training_documents()])).tokens.size < 2500

@@ -46,6 +46,10 @@ def check_selection(kernels, x, encoder, bias, k):
     assert torch.equal(top[top > 0], pre[top > 0])
     assert (top > 0).sum(1).max() <= k
     assert torch.equal(kernels.positive(x, encoder, bias).to_dense(), pre)
+    largest = kernels.largest(x, encoder, bias, k).to_dense()
+    assert torch.equal(largest.flatten().topk(k).values, pre.flatten().topk(k).values)
+    assert torch.equal(largest[largest > 0], pre[largest > 0])
+    assert (largest > 0).sum() <= k
 
 
 def test_selection_across_chunks():
@@ -53,6 +57,8 @@ def test_selection_across_chunks():
     kernels.chunk_bytes = 1
     code = kernels.top_k(x, encoder, torch.zeros(3001), 7)
     assert torch.equal(code.latents.view(-1, 7).long(), (x @ encoder.T).topk(7).indices.sort().values)
+    largest = kernels.largest(x, encoder, torch.zeros(3001), 99).to_dense().flatten()
+    assert torch.equal(largest.nonzero()[:, 0], (x @ encoder.T).flatten().topk(99).indices.sort().values)
 
 
 def test_code_keeps_leading_dimensions_and_empty_rows():

@@ -5,10 +5,7 @@ from pathlib import Path
 
 from helpers import needs_triton
 
-KERNELS = (
-    "top_k count_positive gather_positive reconstruct decode_backward "
-    "count_by_latent bucket_by_latent row_gradient"
-)
+KERNELS = "top_k count_positive gather_positive reconstruct decode_backward sum_runs row_gradient"
 
 
 @needs_triton

@@ -1,18 +1,17 @@
 import numpy as np
 import pytest
-import transformers
 from tiny import write_rows
 
 from isotrope import InputError
+from isotrope.activations.models import ModelFiles
 from isotrope.text.contexts import Contexts
 from isotrope.text.documents import Documents
 from isotrope.text.held_out import TrainedOn
-from isotrope.text.vocabulary import Vocabulary
 
 
 @pytest.fixture(scope="module")
 def vocabulary(tiny_models):
-    return Vocabulary(transformers.AutoTokenizer.from_pretrained(tiny_models["neox"]), 122)
+    return ModelFiles(str(tiny_models["neox"])).vocabulary
 
 
 def contexts(path, vocabulary, seed=0):
@@ -38,7 +37,7 @@ def test_no_copy_of_a_held_out_document_is_trained_on(tmp_path, vocabulary):
         trained = np.concatenate(list(text.training(epoch)))
         assert not held_out & set(trained)
         assert np.count_nonzero(trained) == (100 - len(held_out)) * 60
-    assert set(text.unseen(999, TrainedOn([text.training_documents()])).tokens.flat) - {0} == held_out
+    assert set(text.unseen(10**6, TrainedOn([text.training_documents()])).tokens.flat) - {0} == held_out
 
 
 def test_chats_go_through_the_template(vocabulary):

@@ -1,5 +1,6 @@
 """The fast step against dense autograd, written straight from the definitions."""
 
+import itertools
 from copy import deepcopy
 from dataclasses import replace
 
@@ -20,11 +21,18 @@ from reference import Reference
 
 from isotrope import Architecture
 from isotrope.devices import uses_onednn
-from isotrope.kernels import PortableKernels
+from isotrope.kernels import PortableKernels, update
 from isotrope.kernels.cpu import backend
+from isotrope.training.kernel_trial import _for_trial
 from isotrope.training.trainer import STEPS_AHEAD, Trainer
 
-BACK_ENDS = ["numba", "portable", "numba dense", *ON_GPUS]
+BACK_ENDS = [
+    "numba",
+    "portable",
+    "numba dense",
+    *ON_GPUS,
+    pytest.param("portable cuda dense", marks=needs_cuda),
+]
 
 
 ARCHITECTURES = {
@@ -122,6 +130,7 @@ def test_hand_written_gradients_match_the_loss_where_the_int8_shortlist_runs(arc
         pytest.param(TRITON, {"k": 2}, marks=triton_marks),
         pytest.param(TRITON, {"arch": "relu", "l1": 0.1, "recipe": "paper"}, marks=triton_marks),
         pytest.param(TRITON, {"arch": "matryoshka", "k": 2, "whitening": "zca"}, marks=triton_marks),
+        pytest.param(TRITON, {"arch": "gated", "l1": 0.1}, marks=triton_marks),
         pytest.param(f"{TRITON} dense", {"k": 2, "whitening": "none"}, marks=triton_marks),
     ],
 )
@@ -164,7 +173,7 @@ def check_steps(back_end, size, steps, **options):
     assert not topk or most_dead > 0
 
 
-@pytest.mark.parametrize("back_end", BACK_ENDS[:-1])
+@pytest.mark.parametrize("back_end", BACK_ENDS[:4])
 def test_bfloat16_gradients_are_close(back_end):
     x = activations()
     trainer = make_trainer(x, back_end, torch.bfloat16, arch="relu", l1=0.1)
@@ -204,15 +213,75 @@ def test_listing_latents_early_changes_no_update():
     torch.testing.assert_close(ahead.weights.encoder, each_step.weights.encoder, atol=1e-4, rtol=0)
 
 
-def test_portable_topk_step_never_reads_from_the_device():
+@pytest.mark.parametrize("density", [0, 1])
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_a_portable_step_never_reads_from_the_device(arch, density):
     """Meta tensors hold no data, so any read raises."""
-    real = make_trainer(activations(), k=4, width=4000)
+    real = make_trainer(activations(), width=4000, **ARCHITECTURES[arch])
     trainer = Trainer(real.recipe, real.space, PortableKernels(torch.device("meta"), torch.bfloat16))
-    trainer.dead.candidates = torch.arange(3000, device="meta")
-    trainer.dead.all_candidates = 3000
-    trainer._prepared_until = STEPS_AHEAD
+    if real.recipe.aux_weight:
+        trainer.dead.candidates, trainer.dead.all_candidates = torch.arange(3000, device="meta"), 3000
+    trainer._prepared_until, trainer._by_hand = STEPS_AHEAD, trainer.kernels.at_density(density)
+    trainer.kernels.room.fit(1000)
     trainer.step(trainer.whiten(torch.empty(64, 24, device="meta")))
     assert trainer.steps_done == 1
+
+
+@pytest.mark.parametrize("arch", ["relu", "jumprelu", "gated"])
+def test_padding_changes_no_bit_and_a_full_code_keeps_its_strongest(arch):
+    x = activations()
+    padded, exact = (make_trainer(x, "portable", **ARCHITECTURES[arch]) for _ in range(2))
+    for batch in x.split(64)[:5]:
+        exact.kernels.room.entries = None
+        for trainer in padded, exact:
+            trainer.step(trainer.whiten(batch))
+    assert torch.equal(padded.weights.encoder, exact.weights.encoder)
+    batch, room = padded.batch(padded.whiten(x[:64])), padded.kernels.room
+    room.entries = 10
+    code = batch.kernels.positive(batch.x, batch.encoder, batch.b_enc)
+    torch.testing.assert_close(code.values.sort().values, batch.pre_activations.flatten().sort().values[-10:])
+    room.read()
+    assert room.entries > 10
+
+
+@pytest.mark.parametrize("device", ["", pytest.param("cuda", marks=needs_cuda)])
+def test_the_compiled_update_matches_autograd_and_repeats(device, monkeypatch):
+    monkeypatch.setattr(update, "COMPILED_FROM", 0)
+    check_steps(f"portable {device}", 64, 3, k=2)
+    x = activations().to(device or "cpu")
+    twins = [
+        make_trainer(x.cpu(), f"portable {device}", change=lambda r: replace(r, dead_after=128), k=2)
+        for _ in range(2)
+    ]
+    for trainer, batch in itertools.product(twins, x.split(64)[:5]):
+        trainer.step(trainer.whiten(batch))
+    assert torch.equal(twins[0].weights.decoder, twins[1].weights.decoder)
+    assert not update._failures
+
+
+def test_without_a_compiler_the_update_runs_as_it_stands(monkeypatch, capsys):
+    def failing(*_, **__):
+        raise torch._dynamo.exc.TorchDynamoException("no compiler")
+
+    monkeypatch.setattr(update, "COMPILED_FROM", 0)
+    monkeypatch.setattr(update, "_failures", [])
+    monkeypatch.setattr(torch._dynamo, "maybe_mark_dynamic", lambda *_: None)
+    monkeypatch.setattr(torch._dynamo.config, "patch", failing)
+    check_steps("portable", 64, 2, k=2)
+    assert capsys.readouterr().err.count("no compiler") == 1
+
+
+@pytest.mark.parametrize("back_end", ["portable", "numba"])
+def test_the_bfloat16_copy_follows_the_weights(back_end):
+    x = activations()
+    trainer = make_trainer(x, back_end, torch.bfloat16, k=2, lr=0.01, warmup_steps=0)
+    backend, encoder = trainer.kernels.backend, trainer.weights.encoder
+    for batch in x.split(64)[:3]:
+        trainer.step(trainer.whiten(batch))
+        assert backend.rounded("weight", encoder, torch.bfloat16) is backend._copies[encoder][1]
+        assert torch.equal(backend._copies[encoder][1], encoder.bfloat16())
+    encoder.mul_(2)
+    assert torch.equal(backend.rounded("weight", encoder, torch.bfloat16), encoder.bfloat16())
 
 
 @pytest.mark.parametrize("space", [*SPACES.values(), {"recipe": "paper", "whitening": "none"}], ids=str)
@@ -240,21 +309,19 @@ def test_folded_sae_equals_the_trained_one(space, arch):
         assert relative(folded(x), trainer.space.whitener.dewhiten(in_training)) < 1e-5
 
 
-@pytest.mark.parametrize(
-    "options", [pytest.param(each, marks=needs_cuda) for each in ({"k": 2}, {"arch": "relu", "l0": 8})]
-)
+@pytest.mark.parametrize("options", [pytest.param(each, marks=needs_cuda) for each in ARCHITECTURES.values()])
 def test_captured_steps_match_launched_ones_and_never_wait(options):
     x = activations()
     captured, launched = (
-        make_trainer(x, TRITON, change=lambda r: replace(r, dead_after=256), **options) for _ in range(2)
+        make_trainer(x, TRITON, change=lambda r: _for_trial(r, 1), **options) for _ in range(2)
     )
     launched._replay = None
-    for step, batch in enumerate(x.cuda().split(64)[:20]):
+    for step, batch in enumerate(x.cuda().split(64)[:60]):
         captured.step(captured.whiten(batch))
-        torch.cuda.set_sync_debug_mode("error" if step else "default")
+        torch.cuda.set_sync_debug_mode("error" if step < launched._prepared_until else "default")
         try:
             launched.step(launched.whiten(batch))
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert captured._replay._captured
-    assert relative(captured.weights.decoder, launched.weights.decoder.cpu()) < 1e-3
+    assert relative(captured.weights.decoder, launched.weights.decoder.cpu()) == 0

@@ -14,6 +14,7 @@ from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
 from isotrope.activations.prefetch import depth_for, prefetched
+from isotrope.devices import sent
 from isotrope.errors import InputError, explained
 from isotrope.paths import find_files
 from isotrope.tensor_files import damaged, open_tensors, read_notes, read_tensors
@@ -154,10 +155,13 @@ class Blocks:
             parts.append(array.stored(start, min(start + self.block_rows, array.shape[0])))
             scales.append(array.scale)
         scale = torch.from_numpy(np.repeat(np.array(scales, np.float32), list(map(len, parts))))
-        rows = torch.cat(parts)
-        return (
-            (rows.float() if rows.itemsize > 4 else rows).to(device).float().mul_(scale.to(device)[:, None])
+        dtype = (
+            parts[0].dtype
+            if {part.dtype for part in parts} in ({torch.float16}, {torch.bfloat16})
+            else torch.float32
         )
+        rows = torch.empty(len(scale), self.d, dtype=dtype, pin_memory=device.type == "cuda")
+        return sent(torch.cat(parts, out=rows), device).float().mul_(sent(scale, device)[:, None])
 
     def shuffled(
         self, blocks: np.ndarray, seed: int, start: int, stride: int, device: torch.device

@@ -14,6 +14,17 @@ from isotrope.activations.source import Chunk, Source, shared_chunks
 
 WINDOW_BYTES = 2**29
 WINDOW_ROWS = 2**18
+# Rows of one context are alike, so a window straight from a model grows to hold this many, up to a limit.
+WINDOW_CONTEXTS, MOST_WINDOW_BYTES = 256, 2**31
+
+
+def default_window(source: Source) -> int:
+    """In rows. It does not depend on the machine, since the order of the batches depends on it."""
+    row_bytes = 4 * source.layout.columns
+    for_contexts = min(
+        WINDOW_CONTEXTS * getattr(source, "rows_per_context", 0), MOST_WINDOW_BYTES // row_bytes
+    )
+    return max(min(WINDOW_BYTES // row_bytes, WINDOW_ROWS), for_contexts)
 
 
 @dataclass(frozen=True)
@@ -49,7 +60,7 @@ class Batches:
         """`window_rows` is the size of the shuffle buffer, unless `least_rows` is more."""
         self.source, self.batch_size, self.steps, self.seed = source, batch_size, steps, seed
         self.first, columns = first, source.layout.columns
-        window_rows = window_rows or min(WINDOW_BYTES // (4 * columns), WINDOW_ROWS)
+        window_rows = window_rows or default_window(source)
         window_steps = max(window_rows // batch_size, -(-least_rows // batch_size))
         self.window_rows = min(window_steps, steps - first.step) * batch_size
         self._window = torch.empty(self.window_rows, columns, device=device)

@@ -10,6 +10,7 @@ from torch import Tensor
 from isotrope.activations.exclusion import Exclusion
 from isotrope.activations.hooked_model import HookedModel
 from isotrope.activations.mixed_precision import FLOAT32, Precision
+from isotrope.text.padding import typical_count
 from isotrope.whitening import Moments, Whitener
 
 # The promise is 3%. The rest is a margin for text unlike the sample.
@@ -17,6 +18,9 @@ ERROR_LIMIT = 0.027
 SAMPLE_TOKENS = 4096
 # With fewer tokens per dimension, the sample's whitener is too rough to judge by.
 TOKENS_PER_DIMENSION = 4
+ROWS_AT_ONCE = 2048
+# After the hook point: the mean KL divergence from float32's predictions, in nats, on this many tokens.
+DIVERGENCE_LIMIT, DIVERGENCE_TOKENS = 1e-3, 2048
 
 
 @dataclass(frozen=True)
@@ -35,9 +39,13 @@ def to_float16(x: Tensor) -> tuple[Tensor, float]:
     return (x / scale).half(), scale
 
 
-def whitened_error(x: Tensor, exact: Tensor, whitener: Whitener) -> float:
-    wrong = (x - exact) @ whitener.matrix.T.to(x)
-    return float((wrong.norm(dim=1) / whitener.whiten(exact).norm(dim=1)).median())
+def whitened_error(x: Tensor, exact: Tensor, whitener: Whitener, scale: float = 1.0) -> float:
+    """Of x times `scale`."""
+    matrix, errors = whitener.matrix.T.to(exact), []
+    for rows, right in zip(x.split(ROWS_AT_ONCE), exact.split(ROWS_AT_ONCE), strict=True):
+        wrong = (rows.float() * scale - right) @ matrix
+        errors.append(wrong.norm(dim=1) / whitener.whiten(right).norm(dim=1))
+    return float(torch.cat(errors).median())
 
 
 def calibrate(
@@ -46,22 +54,41 @@ def calibrate(
     """Finds the first precision of `ladder` that suffices. None rules out all 16-bit numbers."""
     hooked.use(FLOAT32)
     layout, special = hooked.layout, tuple(sorted(set(hooked.files.vocabulary.special)))
-    rows = math.ceil(1.1 * max(SAMPLE_TOKENS, TOKENS_PER_DIMENSION * layout.columns) / contexts.shape[1])
-    tokens = contexts[:rows].to(hooked.device)
-    exact = hooked.read(tokens)
-    exclusion = Exclusion.calibrated(layout.targets(exact), tokens, special, max_norm_ratio)
-    kept, _ = exclusion.apply(exact, tokens, layout)
+    wanted = 1.1 * max(SAMPLE_TOKENS, TOKENS_PER_DIMENSION * layout.columns)
+    tokens = contexts[: math.ceil(wanted / typical_count(contexts, hooked.files.vocabulary.padding))]
+    exact, ids = hooked.read_rows(tokens), tokens[hooked.unpadded(tokens)].to(hooked.device)
+    exclusion = Exclusion.calibrated(layout.targets(exact), ids, special, max_norm_ratio)
+    kept, _ = exclusion.apply(exact, ids, layout)
     exact = exact[kept]
     median = float(layout.targets(exact).norm(dim=1).median())
     if ladder is None or len(exact) < 2 * layout.columns:
         return Calibration(exclusion, median, FLOAT32.name, 0.0, float16_suffices=False)
-    whitener = Whitener.pca(Moments.of([exact]))
+    whitener = Whitener.pca(Moments.of(exact.split(ROWS_AT_ONCE)))
     for precision in [*ladder, FLOAT32]:
         hooked.use(precision)
-        x = exact if precision is FLOAT32 else hooked.read(tokens)[kept]
+        x = exact if precision is FLOAT32 else hooked.read_rows(tokens)[kept]
         error = whitened_error(x, exact, whitener)
         if error <= ERROR_LIMIT and x.isfinite().all():
             break
     stored, scale = to_float16(x)
-    stored_error = whitened_error(stored.float() * scale, exact, whitener)
+    stored_error = whitened_error(stored, exact, whitener, scale)
     return Calibration(exclusion, median, precision.name, error, stored_error <= ERROR_LIMIT)
+
+
+@torch.no_grad()
+def calibrate_later_blocks(hooked: HookedModel, contexts: Tensor, ladder: Sequence[Precision]) -> float:
+    """Sets the first precision of `ladder` that keeps the model's predictions. Returns its divergence."""
+    tokens = contexts[: max(DIVERGENCE_TOKENS // contexts.shape[1], 1)].to(hooked.device)
+    x = hooked.read(tokens)
+    rows = zip(tokens.split(1), hooked.layout.targets(x).split(1), hooked.kept(x, tokens)[0], strict=True)
+    sums, count = dict.fromkeys(ladder, 0.0), 0
+    for ids, value, kept in rows if ladder else ():
+        hooked.use(hooked.precision, FLOAT32)
+        exact, count = hooked.logits(ids, value)[0, kept].log_softmax(-1), count + int(kept.sum())
+        for precision in ladder:
+            hooked.use(hooked.precision, precision)
+            logs = hooked.logits(ids, value)[0, kept].log_softmax(-1)
+            sums[precision] += float(((exact - logs) * exact.exp()).sum())
+    chosen = next((each for each in ladder if count and sums[each] / count <= DIVERGENCE_LIMIT), FLOAT32)
+    hooked.use(hooked.precision, chosen)
+    return sums.get(chosen, 0.0) / max(count, 1)

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from isotrope.text.padding import is_special, token_ids
+
 
 class LossSums(NamedTuple):
     """Each is [contexts, (positions, their sum)], over the kept positions."""
@@ -23,8 +25,8 @@ def loss_sums(
     special_ids: tuple[int, ...],
 ) -> LossSums:
     """`clean` and `logs` are log-probabilities without and with the change. `probabilities` is exp(clean)."""
-    ce = -logs[:, :-1].gather(-1, tokens[:, 1:, None])[..., 0]
+    ce = -logs[:, :-1].gather(-1, token_ids(tokens)[:, 1:, None])[..., 0]
     kl = (clean - logs).mul_(probabilities).sum(-1)
-    of_text = ~torch.isin(tokens[:, 1:], tokens.new_tensor(special_ids))
+    of_text = ~is_special(tokens[:, 1:], special_ids)
     masked = (ce, kept[:, :-1] & of_text), (ce, kept[:, :-1]), (kl, kept)
     return LossSums(*(torch.stack([mask.sum(1), (loss * mask).sum(1)], 1) for loss, mask in masked))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from isotrope.errors import InputError
 from isotrope.layout import Layout
+from isotrope.text.padding import is_special
 
 # Attention sinks lie above this multiple of the median norm wherever they hold much of the variance.
 SINK_RATIO = 3.0
@@ -21,7 +22,7 @@ ALIGNED = 0.8
 @dataclass(frozen=True)
 class TokenCounts:
     kept: int = 0
-    special: int = 0  # BOS, EOS and padding
+    special: int = 0  # BOS, EOS and padding, and the turns that --roles leaves out
     high_norm: int = 0
 
     def __str__(self) -> str:
@@ -59,7 +60,7 @@ class Exclusion:
         # A module's input is usually normalised, so only the norm of what is predicted counts.
         if layout and layout.transcodes:
             norms = _norms(layout.targets(x))
-        special = norms == 0 if tokens is None else torch.isin(tokens, tokens.new_tensor(self.special_ids))
+        special = norms == 0 if tokens is None else is_special(tokens, self.special_ids)
         high = (norms > (self.max_norm or math.inf)) & ~special
         kept = ~(special | high)
         return kept, TokenCounts(*torch.stack([kept, special, high]).flatten(1).sum(1).tolist())

@@ -10,23 +10,28 @@ import torch
 from torch import Tensor
 
 from isotrope.activations.calibration import calibrate
-from isotrope.activations.hook_points import find_hook_point
+from isotrope.activations.hook_points import HookPoint
 from isotrope.activations.hooked_model import HookedModel
 from isotrope.activations.mixed_precision import PRECISIONS, Precision, reduced_precisions
 from isotrope.activations.models import ModelFiles, model_identity
 from isotrope.activations.prefetch import depth_for, prefetched
 from isotrope.activations.source import Chunk, Provenance
+from isotrope.activations.version_1 import layer_in_version_1
 from isotrope.config import ModelOptions, SourceOptions
 from isotrope.devices import use_device
 from isotrope.errors import InputError
+from isotrope.fingerprints import fingerprint
+from isotrope.paths import expanded
 from isotrope.progress import note
 from isotrope.resources import check_memory
+from isotrope.text.chats import ChatOptions
 from isotrope.text.contexts import Contexts
 from isotrope.text.documents import Documents
-from isotrope.text.version_1 import ContextsV1, DocumentsV1
+from isotrope.text.padding import typical_count
+from isotrope.text.version_1 import ContextsV1, DocumentsV1, VocabularyV1
 from isotrope.world import world
 
-DEFAULT_CONTEXT = 128
+DEFAULT_CONTEXT, CHAT_CONTEXT = 128, 2048
 # The same on every device, so that a job can resume on another.
 CHUNK_TOKENS = 16_384
 
@@ -38,24 +43,48 @@ def documents_of(options: ModelOptions) -> Documents:
 
 def text_identity(options: ModelOptions) -> dict[str, Any]:
     """The model and the data, by content where they are local."""
-    return {"model": model_identity(options.model or ""), "data": documents_of(options).identity()}
+    identity = {"model": model_identity(options.model or ""), "data": documents_of(options).identity()}
+    if (template := expanded(options.chat_template or "")).exists() and options.chat_template:
+        files = (
+            [template]
+            if template.is_file()
+            else sorted(template.glob("*token*.json")) + sorted(template.glob("*.jinja"))
+        )
+        identity["chat_template"] = {"content": fingerprint(files)}
+    return identity
+
+
+def contexts_of(files: ModelFiles, options: ModelOptions, held_out_tokens: int | None = None) -> Contexts:
+    """At the length that the options give, or else one that suits the data."""
+    given = options.context if "context" in options.model_fields_set else None
+    files.check_context(given or 0)
+    length, for_chats = (given or min(default, files.longest) for default in (DEFAULT_CONTEXT, CHAT_CONTEXT))
+    kind = ContextsV1 if getattr(options, "data_version", None) == 1 else Contexts
+    return kind(documents_of(options), files.vocabulary, length, held_out_tokens, options.seed, for_chats)
+
+
+def _layer(files: ModelFiles, options: SourceOptions) -> int | str:
+    layer = options.layer or 0
+    return layer_in_version_1(files, layer, options.transcode) if options.data_version == 1 else layer
 
 
 def open_model_and_text(options: SourceOptions) -> tuple[HookedModel, Contexts]:
     """The model's weights are not loaded yet, so that mistakes show quickly."""
     if options.model is None or options.layer is None:
         raise InputError("give --model and --layer")
+    if options.input_layer is not None and not options.transcode:
+        raise InputError("--input-layer is for a transcoder; add --transcode")
     documents = documents_of(options)
-    files = ModelFiles(options.model, options.revision)
-    hooked = HookedModel(files, options.layer, use_device(options.device), options.transcode)
-    length = options.context or min(DEFAULT_CONTEXT, files.longest)
-    files.check_context(length)
+    files = ModelFiles(options.model, options.revision, ChatOptions(options.chat_template, options.roles))
+    if options.data_version == 1:
+        files.vocabulary = VocabularyV1(files.tokenizer, files.vocabulary.size, files.config)
+    device = use_device(options.device)
+    hooked = HookedModel(files, _layer(files, options), device, options.transcode, options.input_layer)
     # At most a tenth of the text is held out, and a token takes at least a byte.
     most = sum(file.stat().st_size for file in documents.files) // 10 or options.held_out_tokens
     d = files.skeleton.get_input_embeddings().weight.shape[1]
     check_memory(torch.device("cpu"), 8 * d * min(options.held_out_tokens, most), "--held-out-tokens")
-    kind = ContextsV1 if options.data_version == 1 else Contexts
-    return hooked, kind(documents, files.vocabulary, length, options.held_out_tokens, options.seed)
+    return hooked, contexts_of(files, options, options.held_out_tokens)
 
 
 class ModelSource:
@@ -71,7 +100,8 @@ class ModelSource:
         self.hooked, self.contexts = opened or open_model_and_text(options)
         documents, length = self.contexts.documents, self.contexts.length
         # Shuffled, so that its first rows are a fair sample.
-        held_out = self.contexts.held_out(length)
+        held_out = self.contexts.held_out()
+        _check_conversations(self.contexts, options)
         order = np.random.default_rng(options.seed if options.data_version == 1 else 0)
         self._held_out = held_out.rows(order.permutation(len(held_out.tokens)))
         self._held_out_kept: list[Tensor] = []
@@ -90,16 +120,19 @@ class ModelSource:
             model=self.hooked.files.name,
             revision=self.hooked.files.revision,
             model_content=self.hooked.files.content,
-            module=self.hooked.point.module,
-            hook_name=self.hooked.point.hook_name,
+            **_names(self.hooked.points),
             context=length,
             data=documents.short_name,
             data_version=options.data_version,
             precision=self.calibration.precision,
             precision_error=self.calibration.error,
-            input_hook_name=self.hooked.point.input_hook_name if options.transcode else None,
+            chat_template=options.chat_template,
+            roles=list(options.roles),
         )
-        self._rows_per_chunk = max(CHUNK_TOKENS // length, 1)
+        # For the shuffle window, which format version 1 sized without regard to this.
+        typical = typical_count(self.held_out_contexts(), self.hooked.files.vocabulary.padding)
+        self.rows_per_context = 0 if options.data_version == 1 else typical
+        self._chunk_tokens = max(CHUNK_TOKENS // length, 1) * length
 
     def chunks(
         self, start: int, stride: int, device: torch.device, epochs: int | None = None
@@ -110,23 +143,25 @@ class ModelSource:
     def _token_chunks(self, epochs: int | None) -> Iterator[tuple[Tensor, int]]:
         for epoch in itertools.islice(itertools.count(), epochs):
             rows = self.contexts.training(epoch)
-            while group := list(itertools.islice(rows, self._rows_per_chunk)):
+            while group := self.contexts.first_rows(rows, self._chunk_tokens):
                 yield torch.from_numpy(np.stack(group)), epoch
 
     def _chunk(self, tokens: Tensor, epoch: int) -> Chunk:
-        x = self.hooked.read(tokens)
-        kept, counts = self.hooked.kept(x, tokens)
+        x = self.hooked.read_rows(tokens)
+        kept, counts = self.hooked.kept(x, tokens[self.hooked.unpadded(tokens)])
         return Chunk(x[kept], counts, epoch)
 
     def held_out_contexts(self) -> Tensor:
         return torch.from_numpy(self._held_out.tokens)
 
     def held_out_chunks(self) -> Iterator[Tensor]:
-        kept = []
-        for tokens in self.held_out_contexts().split(self._rows_per_chunk):
-            x = self.hooked.read(tokens)
-            kept.append(self.hooked.kept(x, tokens)[0])
-            yield x[kept[-1]].cpu()
+        rows, kept = iter(self._held_out.tokens), []
+        while group := self.contexts.first_rows(rows, self._chunk_tokens):
+            x = self.hooked.read_rows(tokens := torch.from_numpy(np.stack(group)))
+            unpadded = self.hooked.unpadded(tokens)
+            counted = self.hooked.kept(x, tokens[unpadded])[0]
+            kept.append(unpadded.index_put((unpadded,), counted.cpu()))
+            yield x[counted].cpu()
         self._held_out_kept = kept
 
     def held_out_documents(self) -> tuple[Tensor, Tensor]:
@@ -141,12 +176,34 @@ class ModelSource:
         return torch.cat(list(self.held_out_chunks()))
 
 
+def _names(points: list[HookPoint]) -> dict[str, Any]:
+    """SAELens knows a model by TransformerLens's hook names or by its modules' outputs, never both."""
+    has_hook_names = all(point.hook for point in points)
+    names = [(point.name, point.hook_name if has_hook_names else point.output_name) for point in points]
+    keys = ("module", "hook_name"), ("input_module", "input_hook_name")
+    return {
+        key: name for pair in zip(keys, names[::-1], strict=False) for key, name in zip(*pair, strict=True)
+    }
+
+
+def _check_conversations(contexts: Contexts, options: SourceOptions) -> None:
+    """By the held-out ones."""
+    if not contexts.conversations and (unused := options.changed("chat_template", "roles")):
+        raise InputError(
+            f"{unused[0]} is for conversations, and {contexts.documents.name} has no column 'messages'"
+        )
+    if share := contexts.cut_conversations / max(contexts.conversations, 1):
+        note(f"About {share:.0%} of the conversations lose their ends to --context {contexts.length}.")
+    contexts.cut_conversations = 0
+
+
 def sources_side_by_side(layers: Sequence[SourceOptions]) -> list[ModelSource]:
     """Sources that differ in their layer only. They share the model, and so one precision that suits all."""
     hooked, contexts = open_model_and_text(layers[0])
-    for each in layers:
-        find_hook_point(hooked.files.skeleton, each.layer or 0, each.transcode)
-    hooked_models = [hooked, *(hooked.beside(each.layer or 0) for each in layers[1:])]
+    hooked_models = [
+        hooked,
+        *(hooked.beside(_layer(hooked.files, each), each.input_layer) for each in layers[1:]),
+    ]
     ladder = reduced_precisions(hooked.device, layers[0].precision)
     while True:
         sources = [

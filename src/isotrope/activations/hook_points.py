@@ -1,78 +1,96 @@
-"""Which module of a model a layer number, module name or SAELens hook name means."""
+"""Which place in a model a layer number, module name or SAELens hook name asks for."""
 
 import difflib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import nn
-
+from isotrope.activations.model_parts import blocks_path
 from isotrope.errors import InputError
 
-# The children of a block whose output is added to the residual stream, most specific first.
-_MLP_OUT = ("post_feedforward_layernorm", "mlp")
-_ATTENTION_OUT = ("self_attn", "attention", "attn", "self_attention")
+# SAELens's names within a block.
+RESID_PRE, RESID_MID, RESID_POST = "hook_resid_pre", "hook_resid_mid", "hook_resid_post"
+ATTN_IN, HOOK_Z, ATTN_OUT = "attn.hook_in", "attn.hook_z", "hook_attn_out"
+MLP_IN, MLP_OUT = "mlp.hook_in", "hook_mlp_out"
+HOOKS = RESID_PRE, ATTN_IN, HOOK_Z, ATTN_OUT, RESID_MID, MLP_IN, MLP_OUT, RESID_POST
 
 
 @dataclass(frozen=True)
 class HookPoint:
-    module: str  # its path in the causal language model
-    hook_name: str  # SAELens's name for it, where there is one
-    blocks: str  # the path of the model's list of blocks
+    """Its value is scale·(a module's output or input), plus the block's input if `with_stream`."""
+
+    module: str | None  # its path; None until `hook` has been proven to be at some module
     block: int | None  # the block that the module is, or lies in
-    transcode: bool = False  # whether a row is the module's input followed by its output
+    at_input: bool = False
+    hook: str | None = None  # one of `HOOKS`
+    scale: float = 1.0
+    with_stream: bool = False
+    producer: str | None = None  # for an input, a module whose output it is
 
     @property
-    def input_hook_name(self) -> str:
-        """SAELens names an MLP's input. Other inputs go by their module."""
-        named = self.module.endswith(".mlp") and self.hook_name != self.module
-        return f"blocks.{self.block}.mlp.hook_in" if named else self.module
+    def name(self) -> str:
+        """By which it is found again."""
+        if self.module is None or self.scale != 1 or self.with_stream:
+            return self.hook_name
+        return f"{self.module}.input" if self.at_input else self.module
 
     @property
-    def is_block(self) -> bool:
-        return self.module == f"{self.blocks}.{self.block}"
+    def hook_name(self) -> str:
+        """SAELens's name for it, where there is one."""
+        return f"blocks.{self.block}.{self.hook}" if self.hook else self.name
+
+    @property
+    def output_name(self) -> str:
+        """For tools that hook the outputs of modules only."""
+        return self.producer or self.name
 
 
-def find_hook_point(model: Any, layer: int | str, transcode: bool = False) -> HookPoint:
-    """`transcode` is for a transcoder, and makes a number mean that block's MLP."""
-    modules = dict(model.named_modules())
-    depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
-    lists = [
-        name for name, module in modules.items() if isinstance(module, nn.ModuleList) and len(module) == depth
-    ]
-    blocks = next((name for name in lists if "vision" not in name), "")
-    hooks = _hooks(modules[blocks], blocks) if blocks else {}
+def locate(model: Any, layer: int | str) -> HookPoint:
+    """As far as names tell. No weights are needed."""
+    blocks = blocks_path(model)
     if isinstance(layer, int):
-        if not blocks:
-            raise InputError("cannot find this model's blocks; give --layer the name of a module")
-        if not 0 <= layer < len(modules[blocks]):
-            raise InputError(
-                f"the model has no layer {layer}; its blocks are 0 to {len(modules[blocks]) - 1}"
-            )
-        layer = f"{blocks}.{layer}" + ".mlp" * transcode
-    elif transcode:
-        layer = re.sub(r"^blocks\.(\d+)\.mlp\.hook_in$", rf"{blocks}.\1.mlp", layer)
-    spellings = hooks.get(layer), layer, f"{model.base_model_prefix}.{layer}"
-    module = next((name for name in spellings if name and name in modules), None)
-    if module is None:
-        guess = difflib.get_close_matches(layer, modules, n=1, cutoff=0.4)
+        return _in_block(model, blocks, layer, RESID_POST)
+    if (named := re.fullmatch(r"blocks\.(\d+)\.(.*hook_.*)", layer)) and named[2] in HOOKS:
+        return _in_block(model, blocks, int(named[1]), named[2])
+    modules = dict(model.named_modules())
+    path = layer if layer in modules else re.sub(r"\.(input|output)$", "", layer)
+    # The same text model has a longer path inside a multimodal one.
+    rebased = re.sub(
+        rf"^((model|transformer|language_model)\.)*{blocks.rpartition('.')[2]}(?=\.\d)", blocks, path
+    )
+    spellings = path, f"{model.base_model_prefix}.{path}", rebased
+    if (module := next((name for name in spellings if name and name in modules), None)) is None:
+        known = [*modules, *(f"blocks.{named[1] if named else 0}.{hook}" for hook in HOOKS)]
+        guess = difflib.get_close_matches(layer, known, n=1, cutoff=0.4)
         raise InputError(
             f"the model has no module '{layer}'" + (f"; did you mean '{guess[0]}'?" if guess else "")
         )
-    within = re.match(rf"{re.escape(blocks)}\.(\d+)", module)
-    hook_name = next((hook for hook, name in hooks.items() if name == module), module)
-    return HookPoint(module, hook_name, blocks, int(within[1]) if within else None, transcode)
+    within, at_input = re.fullmatch(rf"{re.escape(blocks)}\.(\d+)(\..*)?", module), layer == f"{path}.input"
+    if within and not within[2]:
+        return _in_block(model, blocks, int(within[1]), RESID_PRE if at_input else RESID_POST)
+    return HookPoint(module, int(within[1]) if within else None, at_input)
 
 
-def _hooks(blocks: nn.ModuleList, path: str) -> dict[str, str]:
-    hooks = {}
-    for i, block in enumerate(blocks):
-        hooks[f"blocks.{i}.hook_resid_post"] = f"{path}.{i}"
-        if i + 1 < len(blocks):
-            hooks[f"blocks.{i + 1}.hook_resid_pre"] = f"{path}.{i}"
-        # Gemma 2 normalises each sublayer's output. In Llama the same name is the MLP's input norm.
-        attention = ("post_attention_layernorm",) if hasattr(block, _MLP_OUT[0]) else _ATTENTION_OUT
-        for hook, children in ("hook_mlp_out", _MLP_OUT), ("hook_attn_out", attention):
-            if child := next((child for child in children if hasattr(block, child)), None):
-                hooks[f"blocks.{i}.{hook}"] = f"{path}.{i}.{child}"
-    return hooks
+def _in_block(model: Any, blocks: str, block: int, hook: str) -> HookPoint:
+    if block not in range(depth := len(model.get_submodule(blocks))):
+        raise InputError(f"the model has no layer {block}; its blocks are 0 to {depth - 1}")
+    module = f"{blocks}.{block}" if hook in (RESID_PRE, RESID_POST) else None
+    return HookPoint(module, block, hook == RESID_PRE, hook)
+
+
+def locate_spans(
+    model: Any, layer: int | str, transcode: bool, input_layer: int | str | None
+) -> list[HookPoint]:
+    """One for each span of a row: what a transcoder reads, and then what is predicted."""
+    point = locate(model, layer)
+    if not transcode:
+        return [point]
+    if isinstance(layer, int) or (point.hook == MLP_IN and input_layer is None):
+        point = HookPoint(None, point.block, hook=MLP_OUT)
+    if input_layer is not None:
+        return [locate(model, input_layer), point]
+    if point.hook in (MLP_OUT, ATTN_OUT):
+        return [replace(point, hook=MLP_IN if point.hook == MLP_OUT else ATTN_IN), point]
+    if point.module is None or point.at_input:
+        raise InputError(f"'{layer}' is no module's output, so a transcoder to it needs --input-layer")
+    return [locate(model, f"{point.module}.input"), point]

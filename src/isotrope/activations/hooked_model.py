@@ -1,197 +1,250 @@
 """A model that is read and written at a hook point. Every command goes through it."""
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import cached_property, partial
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from isotrope.activations.exclusion import Exclusion, TokenCounts
-from isotrope.activations.hook_points import HookPoint, find_hook_point
-from isotrope.activations.hooks import FedTokens, first_of, module_input, replaced_forward, with_first
-from isotrope.activations.mixed_precision import FLOAT32, Precision, set_precision, swap_layers
+from isotrope.activations.hook_points import RESID_POST, RESID_PRE, HookPoint, locate_spans
+from isotrope.activations.hooks import (
+    Reached,
+    probe_tokens,
+    replaced_forward,
+    skipping,
+    tapped,
+)
+from isotrope.activations.mixed_precision import FLOAT32, PRECISIONS, Precision
+from isotrope.activations.model_parts import is_within
 from isotrope.activations.models import ModelFiles
+from isotrope.activations.proof import proven
+from isotrope.activations.resident import ResidentModel
+from isotrope.devices import sent
 from isotrope.errors import InputError
 from isotrope.layout import Layout
-from isotrope.resources import check_memory
-
-
-class _Reached(Exception):
-    """Ends the forward pass."""
-
-
-def _per_token(output: Any, tokens: Tensor, point: HookPoint) -> Tensor:
-    x = first_of(output)
-    # Some models merge rows and positions inside a block.
-    if not isinstance(x, Tensor) or (x.shape[:-1] not in (tokens.shape, (tokens.numel(),))):
-        raise InputError(f"module '{point.module}' does not give one vector per token")
-    return x.reshape(*tokens.shape, -1).float()
+from isotrope.text.padding import by_length, lengths, token_ids
 
 
 class HookedModel:
-    files: ModelFiles  # unless it was given a model that is already loaded
-
     def __init__(
-        self, model: ModelFiles | nn.Module, layer: int | str, device: torch.device, transcode: bool = False
+        self,
+        files: ModelFiles,
+        layer: int | str,
+        device: torch.device,
+        transcode: bool = False,
+        input_layer: int | str | None = None,
     ) -> None:
         """Weights are not loaded before they are needed, which with a warm cache may be never."""
-        if isinstance(model, ModelFiles):
-            self.files, model = model, model.skeleton
-        else:
-            self.model = model
-        self.point, self.device = find_hook_point(model, layer, transcode), device
-        self.exclusion, self.precision = Exclusion(), FLOAT32  # until it is calibrated
+        self.files, self.device, self.weights = files, device, ResidentModel(files, device)
+        self._asked = locate_spans(files.skeleton, layer, transcode, input_layer)
+        self.exclusion, self.precision, self.later_precision = (
+            Exclusion(),
+            FLOAT32,
+            FLOAT32,
+        )  # until calibrated
         # Shared with the hooked models `beside` this one.
-        self._points = [self.point]
-        self._unclaimed: dict[Any, tuple[bytes, dict[HookPoint, Tensor]]] = {}
+        self._all = [self]
+        self._unclaimed: dict[Any, tuple[bytes, dict[int, Tensor]]] = {}
         # On a CPU, intermediate results of this many tokens stay in cache.
         self.batch_tokens = 1024 if device.type == "cpu" else 16_384
 
+    def beside(self, layer: int | str, input_layer: int | str | None = None) -> Self:
+        """At another layer of the same model. When both read the same tokens, the model runs once."""
+        other = copy.copy(self)
+        other._asked = locate_spans(self.files.skeleton, layer, len(self._asked) > 1, input_layer)
+        for name in "points", "depth", "layout", "_block_output":
+            vars(other).pop(name, None)
+        self._all.append(other)
+        return other
+
     @cached_property
-    def model(self) -> Any:
-        parameters = sum(each.numel() for each in self.files.skeleton.parameters())
-        check_memory(torch.device("cpu"), 4 * parameters)
-        check_memory(self.device, 2 * parameters)
-        model = self.files.load()
-        swap_layers(model)
-        self._set_precision(model)
-        return model.to(self.device)
+    def points(self) -> list[HookPoint]:
+        """One for each span of a row."""
+        return list(map(self.proven, self._asked))
+
+    @property
+    def point(self) -> HookPoint:
+        """The one that is predicted and written."""
+        return self.points[-1]
+
+    def proven(self, point: HookPoint) -> HookPoint:
+        if point.block is None or point.hook == RESID_POST:
+            return point
+        return proven(self.weights.holding(range(self._blocks_before(point))), point)
+
+    def _blocks_before(self, point: HookPoint) -> int:
+        if point.block is not None:
+            return point.block + (point.hook != RESID_PRE)
+        # Only running the model tells whether a module outside its blocks comes before or after them.
+        model, reached = self.weights.holding(()), []
+
+        def stop(depth: int, *_: Any) -> None:
+            reached.append(depth)
+            raise Reached
+
+        with (
+            model.get_submodule(point.module).register_forward_hook(partial(stop, 0)),
+            model.get_submodule(self.files.blocks)[0].register_forward_pre_hook(
+                partial(stop, self.files.depth)
+            ),
+            suppress(Reached),
+        ):
+            model(input_ids=probe_tokens(model), use_cache=False)
+        return reached[0]
+
+    @cached_property
+    def depth(self) -> int:
+        """How many blocks have to run."""
+        return max(map(self._blocks_before, self._asked))
+
+    def front(self) -> Any:
+        """The model with the weights that reading needs."""
+        paths = (point.module or "" for each in self._all for point in each._asked)
+        head = any(is_within(path, self.weights.head_path) for path in paths)
+        return self.weights.holding(range(max(each.depth for each in self._all)), head)
+
+    def whole(self) -> Any:
+        return self.weights.holding(range(self.files.depth), head=True)
+
+    def use(self, precision: Precision, later: Precision | None = None) -> None:
+        """`later` is for the blocks after the hook point and the head, whose error is measured apart."""
+        self.precision, self.later_precision = precision, later or self.later_precision
+        self.weights.use(precision, max(each.depth for each in self._all), self.later_precision)
 
     @cached_property
     def layout(self) -> Layout:
-        """A transcoder's rows are the module's input and then its output."""
-        tokens = torch.zeros(1, 2, dtype=torch.int64, device=self.device)
-        *inputs, output = self._outputs(tokens, [self.point])[self.point]
-        input_columns = sum(_per_token(each, tokens, self.point).shape[-1] for each in inputs)
-        return Layout.of(input_columns + _per_token(output, tokens, self.point).shape[-1], input_columns)
-
-    def use(self, precision: Precision) -> None:
-        self.precision = precision
-        if "model" in vars(self):
-            self._set_precision(self.model)
-
-    def _set_precision(self, model: Any) -> None:
-        """Later blocks stay in float32, since only the error at the hook point is measured."""
-        if self.point.blocks:
-            blocks = [point.block for point in self._points if point.block is not None]
-            last = max(blocks) + 1 if len(blocks) == len(self._points) else None
-            set_precision(model.get_submodule(self.point.blocks)[:last], self.precision)
-
-    def beside(self, layer: int | str) -> Self:
-        """At another layer of the same model. When both read the same tokens, the model runs once."""
-        self.model  # noqa: B018  # Loaded now, so that both have the one copy.
-        other = copy.copy(self)
-        other.point = find_hook_point(self.files.skeleton, layer, self.point.transcode)
-        for name in "layout", "_block_output":
-            vars(other).pop(name, None)
-        self._points.append(other.point)
-        return other
+        """A transcoder's rows are what it reads and then what it predicts."""
+        values = self._values(probe_tokens(self.front()), self.points)
+        if next(reversed(values)) != self.point or len(values) < len(self.points):
+            raise InputError(
+                f"a transcoder cannot read '{self.points[0].name}', which is not before '{self.point.name}'"
+            )
+        *inputs, output = (value.shape[-1] for value in values.values())
+        return Layout.of(sum(inputs) + output, sum(inputs))
 
     def kept(self, x: Tensor, tokens: Tensor) -> tuple[Tensor, TokenCounts]:
         """Which of the rows that `read` gave count."""
         return self.exclusion.apply(x, tokens.to(x.device), self.layout)
 
     def read(self, tokens: Tensor) -> Tensor:
-        """[rows, positions] token ids to [rows, positions, columns] float32 activations."""
+        """[rows, positions] ids to [rows, positions, columns] float32 activations. Padding gets zeros."""
+        x, unpadded = self.read_rows(tokens), self.unpadded(tokens).to(self.device)
+        if len(x) == tokens.numel():
+            return x.view(*tokens.shape, -1)
+        return x.new_zeros(*tokens.shape, x.shape[1]).index_put_((unpadded,), x)
+
+    def unpadded(self, tokens: Tensor) -> Tensor:
+        """Which positions `read_rows` gives."""
+        return torch.arange(tokens.shape[1]) < lengths(tokens, self.files.vocabulary.padding)[:, None]
+
+    def read_rows(self, tokens: Tensor) -> Tensor:
+        """The same as [tokens, columns], without the padding that ends a row."""
         # Each layer is calibrated on the same few inputs in turn, so the last of each kind is kept.
-        kind, content = (self.precision, tokens.shape), tokens.cpu().numpy().tobytes()
+        tokens, own = tokens.cpu(), self._all.index(self)
+        kind, content = (self.precision, tokens.shape), tokens.numpy().tobytes()
         seen, waiting = self._unclaimed.pop(kind, (None, {}))
-        if seen != content or self.point not in waiting:
-            rows: dict[HookPoint, list[Tensor]] = {point: [] for point in self._points}
-            for part in tokens.to(self.device).split(max(self.batch_tokens // tokens.shape[1], 1)):
-                for point, sides in self._outputs(part, self._points).items():
-                    columns = [_per_token(side, part, point) for side in sides]
-                    rows[point].append(torch.cat(columns, -1) if point.transcode else columns[0])
-            waiting = {point: torch.cat(parts) for point, parts in rows.items()}
-        if len(waiting) > 1:
+        if seen != content or own not in waiting:
+            waiting = dict(enumerate(self._read_all(tokens)))
+        x = waiting.pop(own)
+        if waiting:
             self._unclaimed[kind] = content, waiting
-        return waiting.pop(self.point)
+        while len(self._unclaimed) > len(PRECISIONS):
+            del self._unclaimed[next(iter(self._unclaimed))]
+        return x
+
+    def _read_all(self, tokens: Tensor) -> list[Tensor]:
+        points = list(dict.fromkeys(point for each in self._all for point in each.points))
+        unpadded = self.unpadded(tokens)
+        places = unpadded.flatten().cumsum(0).view_as(tokens) - 1
+        rows = [
+            torch.empty(int(unpadded.sum()), each.layout.columns, device=self.device) for each in self._all
+        ]
+        for part in by_length(tokens, self.files.vocabulary.padding, self.batch_tokens):
+            wanted = unpadded[part].flatten().nonzero()[:, 0]
+            ids, wanted, to = (
+                sent(each, self.device) for each in (tokens[part], wanted, places[part].flatten()[wanted])
+            )
+            values = self._values(ids, points)
+            for each, x in zip(self._all, rows, strict=True):
+                for point, span in zip(each.points, each.layout.spans, strict=True):
+                    x[:, span.columns].index_copy_(0, to, values[point].flatten(0, 1)[wanted])
+        return rows
 
     @torch.no_grad()
-    def _outputs(self, tokens: Tensor, points: list[HookPoint]) -> dict[HookPoint, list[Any]]:
-        """For each point, its module's output, after its input if that is read too."""
-        outputs: dict[HookPoint, list[Any]] = {}
+    def _values(self, tokens: Tensor, points: list[HookPoint]) -> dict[HookPoint, Tensor]:
+        """In the order in which the model reaches them."""
+        model, values = self.front(), dict[HookPoint, Tensor]()
 
-        def keep(point: HookPoint, _module: Any, args: Any, keywords: dict[str, Any], output: Any) -> None:
-            sides = [module_input(args, keywords), output] if point.transcode else [output]
-            if outputs.keys() >= set(points) - {point}:
-                outputs[point] = sides
-                raise _Reached
-            # Later layers may change them in place.
-            outputs[point] = [first_of(side).clone() for side in sides]
+        def keep(point: HookPoint, x: Tensor) -> Tensor:
+            # Some models merge rows and positions inside a block.
+            if x.shape[:-1] not in (tokens.shape, (tokens.numel(),)):
+                raise InputError(f"'{point.name}' does not hold one vector per token")
+            is_last = values.keys() >= set(points) - {point}
+            # Later layers may change it in place.
+            values[point] = x.reshape(*tokens.shape, -1).to(self.device, torch.float32, copy=not is_last)
+            if is_last:
+                raise Reached
+            return x
 
-        with ExitStack() as stack, suppress(_Reached):
+        def passed(*_: Any) -> None:
+            raise Reached
+
+        blocks, depth = model.get_submodule(self.files.blocks), max(each.depth for each in self._all)
+        with ExitStack() as stack, suppress(Reached):
+            # What lies further on may have no weights.
+            if depth < len(blocks):
+                stack.enter_context(replaced_forward(blocks[depth], passed))
+            elif not self.weights.has_head and self.weights.head_path:
+                stack.enter_context(replaced_forward(model.get_output_embeddings(), passed))
             for point in points:
-                module = self.model.get_submodule(point.module)
-                stack.enter_context(module.register_forward_hook(partial(keep, point), with_kwargs=True))
-            self.model(input_ids=tokens, use_cache=False)
-        if missed := [point for point in points if point not in outputs]:
+                stack.enter_context(tapped(model, self.files.blocks, point, partial(keep, point)))
+            model(input_ids=token_ids(tokens), use_cache=False)
+        if missed := [point for point in points if point not in values]:
             raise InputError(f"the model never runs module '{missed[0].module}'")
-        return outputs
+        return values
 
-    @contextmanager
-    def writing(self, change: Callable[[Tensor, Tensor], Tensor]) -> Iterator[None]:
-        """Within this, `change` maps what an SAE would read, and the module's output, to a new output."""
-        module = self.model.get_submodule(self.point.module)
-        forward = module.forward
+    @property
+    def logit_tokens(self) -> int:
+        """How many tokens' logits to hold at a time."""
+        return (2**26 if self.device.type == "cuda" else 2**23) // self.files.vocabulary.size
 
-        def changed(*args: Any, **keywords: Any) -> Any:
-            x = first_of(output := forward(*args, **keywords))
-            return with_first(output, change(module_input(args, keywords) if self.point.transcode else x, x))
-
-        with replaced_forward(module, changed):
-            yield
-
-    @contextmanager
-    def splicing(self, change: Callable[[Tensor, Tensor], Tensor]) -> Iterator[None]:
-        """As `writing`, but excluded tokens pass through, however the model is called."""
-        fed = FedTokens(self.model.get_input_embeddings(), self.exclusion.special_ids)
-
-        def where_kept(read: Tensor, x: Tensor) -> Tensor:
-            kept, _ = self.exclusion.apply(x.detach(), fed.tokens_for(x))
-            return torch.where(kept[..., None], change(read, x), x)
-
-        # The module that holds the blocks gets the ids or their embeddings.
-        decoder = self.model.get_submodule(self.point.blocks.rpartition(".")[0])
-        with decoder.register_forward_pre_hook(fed.remember, with_kwargs=True), self.writing(where_kept):
-            yield
-
-    def contexts_at_once(self, length: int) -> int:
-        """How many contexts' logits to hold at a time."""
-        return max(
-            (2**23 if self.device.type == "cpu" else 2**28) // (length * self.files.vocabulary.size), 1
+    def writing(self, x: Tensor) -> AbstractContextManager[None]:
+        """Within this, the model has x at the hook point."""
+        return tapped(
+            self.weights.model, self.files.blocks, self.point, lambda old: x.to(old).reshape(old.shape)
         )
 
     def logits(self, tokens: Tensor, x: Tensor) -> Tensor:
-        """The model's output with x in place of the module's. It is differentiable in x."""
+        """The model's output with x at the hook point. It is differentiable in x."""
         return self._logits(tokens, x, self._block_output)
 
     def _logits(self, tokens: Tensor, x: Tensor, block_output: Any) -> Tensor:
-        with ExitStack() as stack:
-            if block_output is not None:
-                for block in self.model.get_submodule(self.point.blocks)[: (self.point.block or 0) + 1]:
-                    stack.enter_context(replaced_forward(block, lambda *_, **__: with_first(block_output, x)))
-            stack.enter_context(self.writing(lambda _read, output: x.reshape(output.shape)))
-            return self.model(input_ids=tokens, use_cache=False).logits
+        model = self.whole()
+        blocks = model.get_submodule(self.files.blocks)
+        with self.writing(x) if block_output is None else skipping(blocks, self.depth, block_output, x):
+            return model(input_ids=token_ids(tokens), use_cache=False).logits
 
     @cached_property
+    @torch.no_grad()
     def _block_output(self) -> Any:
         """A pattern of a block's output, if blocks up to the hook point can be skipped; otherwise None.
 
         They cannot where later blocks read more than the residual stream, such as shared keys.
         """
-        if not self.point.is_block or self.point.transcode:
+        if self.point.hook != RESID_POST:
             return None
-        tokens = torch.arange(8, device=self.device)[None]
-        (output,) = self._outputs(tokens, [self.point])[self.point]
-        if isinstance(output, tuple | list) and any(extra is not None for extra in output[1:]):
-            return None
-        whole = self._logits(tokens, first_of(output), None)
+        model, outputs = self.whole(), []
+        tokens = probe_tokens(model)
+        x = self._values(tokens, [self.point])[self.point]
+        with model.get_submodule(self.point.module).register_forward_hook(
+            lambda *call: outputs.append(call[2])
+        ):
+            whole = self._logits(tokens, x, None)
         try:
-            skipping = self._logits(tokens, first_of(output), output)
+            skipped = self._logits(tokens, x, outputs[0])
         except (KeyError, IndexError, TypeError, AttributeError):
             return None
-        return output if torch.allclose(skipping, whole, rtol=1e-4, atol=1e-4) else None
+        return outputs[0] if torch.allclose(skipped, whole, rtol=1e-4, atol=1e-4) else None

@@ -1,7 +1,7 @@
 """What training needs from any supply of activations."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -28,7 +28,11 @@ class Provenance:
     data: str | None = None
     precision: str | None = None
     precision_error: float | None = None
-    input_hook_name: str | None = None  # for a transcoder
+    # For a transcoder, as `module` and `hook_name` are for what it predicts.
+    input_module: str | None = None
+    input_hook_name: str | None = None
+    chat_template: str | None = None
+    roles: Sequence[str] = ()
     held_out_rows: int | None = None  # of the user's own arrays
     data_version: int = 2  # as the option
     synthetic: dict[str, Any] | None = None  # the options and seed of data with known features

@@ -46,9 +46,7 @@ def through_decoder(
 
 
 def to_weights(batch: Batch, out: Gradients, code: Code, d_pre: Tensor, d_output: Tensor) -> FiringStats:
-    """Overwrite the gradients of both matrices and of b_enc."""
-    out.encoder.reset()
-    out.decoder.reset()
+    """Set the gradients of both matrices and of b_enc."""
     firing = batch.kernels.local.gradients(code, d_pre, batch.x, d_output, out.encoder, out.decoder)
     out.b_enc.copy_(firing.d_bias)
     return firing

@@ -100,8 +100,9 @@ class Architecture(Activation):
         """The activation function, encoder and b_enc of the SAE to save."""
         return copy.deepcopy(self).eval().requires_grad_(False), encoder, b_enc
 
-    def read_device(self) -> None:
-        """Called between steps, where a GPU may be waited for."""
+    def density(self) -> float:
+        """The share of latents that fire, by which `gradients` gets sparse or dense kernels. It may wait."""
+        return self.k / self.recipe.width
 
     def graph_key(self, step: int) -> Hashable:
         """Equal for steps whose `gradients` launch the same kernels. None keeps a step out of CUDA graphs."""
@@ -123,3 +124,9 @@ class Penalised(Architecture):
 
     def log(self) -> dict[str, float]:
         return {f"{self.sparsity}_weight": float(self.penalty.weight)}
+
+    def density(self) -> float:
+        return float(self.penalty.l0) / self.recipe.width
+
+    def graph_key(self, step: int) -> Hashable:
+        return None if step < self.penalty.plan.warmup_steps else self.name

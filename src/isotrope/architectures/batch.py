@@ -39,7 +39,7 @@ class SquaredError:
 def firing_counts(latents: Latents) -> Tensor:
     """[width]: on how many tokens each latent is not 0."""
     if isinstance(latents, SparseCode):
-        return latents.per_latent((latents.values != 0).float())
+        return latents.per_latent((latents.values != 0).float())[0]
     return (latents != 0).sum(0).float()
 
 

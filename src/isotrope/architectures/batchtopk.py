@@ -1,5 +1,6 @@
 """BatchTopK: a batch keeps its k·tokens largest pre-activations (Bussmann et al., 2024)."""
 
+from collections.abc import Hashable
 from typing import ClassVar
 
 import torch
@@ -12,7 +13,7 @@ from isotrope.architectures.batch import Batch, Latents
 from isotrope.architectures.parameters import Gradients
 from isotrope.architectures.registry import register
 from isotrope.architectures.start import fitted_thresholds
-from isotrope.kernels import SparseCode
+from isotrope.kernels.sharded import Code
 from isotrope.recipe import Recipe
 from isotrope.sae import Activation, activations
 
@@ -61,8 +62,11 @@ class BatchTopK(Architecture):
         add_auxk_gradients(self.recipe, batch, out, output)
         return output
 
-    def _select(self, batch: Batch) -> SparseCode:
+    def _select(self, batch: Batch) -> Code:
         count = self._kept(len(batch.x))
         code, cutoff = batch.kernels.batch_top_k(batch.x, batch.encoder, batch.b_enc, count, self.cutoff)
-        self.cutoff.fill_(cutoff)
+        self.cutoff.copy_(cutoff)
         return code
+
+    def graph_key(self, step: int) -> Hashable:
+        return None if step < self.recipe.threshold_steps else self.k

@@ -56,20 +56,19 @@ class Gated(Penalised):
         return activation, W_enc.T, b_mag
 
     def gradients(self, batch: Batch, out: Gradients) -> StepOutput:
-        gate = batch.kernels.backend.positive(batch.x, batch.encoder, batch.b_enc)
-        scale = gate.per_entry(self.r_mag.exp())
+        gate = batch.kernels.positive(batch.x, batch.encoder, batch.b_enc)
+        scale, is_open = gate.per_entry(self.r_mag.exp()), gate.values > 0
         scaled = scale * (gate.values - gate.per_entry(batch.b_enc))
         magnitude = scaled + gate.per_entry(self.b_mag)
-        code, fired = gate.with_values(magnitude.clamp_min(NEGLIGIBLE)), magnitude > 0
-        error, d_output, d_magnitude = through_decoder(batch, code)
-        d_magnitude *= fired
+        code, fired = gate.with_values(magnitude.clamp_min(NEGLIGIBLE) * is_open), is_open & (magnitude > 0)
+        error, d_output, d_code = through_decoder(batch, code)
+        d_magnitude = d_code * fired
         cost = self.penalty.at(batch.step).expand_as(batch.b_enc)
         *_, d_gate = through_decoder(replace(batch, downstream=None), gate, cost=cost)
 
+        count, *sums = gate.per_latent(fired.float(), d_gate, d_magnitude, d_magnitude * scaled)
         firing = to_weights(batch, out, code, d_gate + scale * d_magnitude, d_output)
-        for name, entries in ("b_enc", d_gate), ("b_mag", d_magnitude), ("r_mag", d_magnitude * scaled):
-            out.small[name].copy_(gate.per_latent(entries))
+        for name, total in zip(("b_enc", "b_mag", "r_mag"), sums, strict=True):
+            out.small[name].copy_(total)
         d_projection = torch.addcmul(out.b_enc, out.small["b_mag"], self.r_mag.exp())
-        return StepOutput(
-            error, d_output, firing._replace(count=gate.per_latent(fired.float())), d_projection
-        )
+        return StepOutput(error, d_output, firing._replace(count=count), d_projection)

@@ -57,13 +57,13 @@ class JumpReLU(Penalised):
     def gradients(self, batch: Batch, out: Gradients) -> StepOutput:
         threshold, bandwidth = self.log_threshold.exp(), self.recipe.bandwidth
         floors = (threshold - bandwidth / 2).clamp_min(0)
-        near = batch.kernels.backend.above(batch.x, batch.encoder, batch.b_enc, floors)
-        own_threshold = near.per_entry(threshold)
-        fired, in_band = near.values > own_threshold, near.values < own_threshold + bandwidth / 2
-        error, d_output, d_code = through_decoder(
-            batch, near.with_values(torch.where(fired, near.values, NEGLIGIBLE))
-        )
+        near = batch.kernels.above(batch.x, batch.encoder, batch.b_enc, floors)
+        own_threshold, present = near.per_entry(threshold), near.values > 0
+        fired, in_band = near.values > own_threshold, present & (near.values < own_threshold + bandwidth / 2)
+        code = near.with_values(torch.where(fired, near.values, NEGLIGIBLE * present))
+        error, d_output, d_code = through_decoder(batch, code)
         firing = to_weights(batch, out, near.with_values(near.values * fired), d_code * fired, d_output)
         d_fires = own_threshold * d_code + self.penalty.at(batch.step) / len(batch.x)
-        torch.mul(near.per_latent(d_fires * in_band), -threshold / bandwidth, out=out.small["log_threshold"])
+        (d_band,) = near.per_latent(d_fires * in_band)
+        torch.mul(d_band, -threshold / bandwidth, out=out.small["log_threshold"])
         return StepOutput(error, d_output, firing)

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from isotrope.architectures.auxk import add_auxk_gradients, auxk_loss
-from isotrope.architectures.backward import StepOutput, output_gradient, to_weights
+from isotrope.architectures.backward import StepOutput, output_gradient
 from isotrope.architectures.base import PENALTY_OPTIONS
 from isotrope.architectures.batch import Batch
 from isotrope.architectures.batchtopk import BatchTopK
 from isotrope.architectures.parameters import Gradients
 from isotrope.architectures.registry import register
-from isotrope.kernels import SparseCode
+from isotrope.kernels.groups import DenseGroups, SparseGroups
 from isotrope.recipe import Recipe
 
 
@@ -34,13 +34,13 @@ class Matryoshka(BatchTopK):
         return sum(losses) / len(losses) + auxk_loss(self.recipe, batch, latents, x_hat)
 
     def gradients(self, batch: Batch, out: Gradients) -> StepOutput:
-        code, kernels, tokens, groups = self._select(batch), batch.kernels, len(batch.x), len(self.prefixes)
-        # A token's entries come by latent, so new offsets split it into one row for each group of latents.
-        group = torch.bucketize(code.latents + kernels.own_latents.start, self.prefixes, right=True)
-        counts = (code.tokens() * groups + group).bincount(minlength=tokens * groups)
-        split = SparseCode.from_counts(counts, code.latents, code.values, code.width)
-        parts = kernels.decode(split, batch.decoder).view(tokens, groups, -1)
-
+        code, kernels, groups = self._select(batch), batch.kernels, len(self.prefixes)
+        split = (
+            DenseGroups(kernels, code, self.recipe.prefixes, batch.decoder)
+            if kernels.is_dense
+            else SparseGroups(kernels, code, self.prefixes, batch.decoder)
+        )
+        parts = split.decode()
         error, d_prefixes, nested = -batch.target, [], replace(batch, downstream=None)
         for i in range(groups):
             error = error + parts[:, i]
@@ -51,9 +51,8 @@ class Matryoshka(BatchTopK):
         for i in reversed(range(groups - 1)):
             torch.add(d_parts[:, i + 1], d_prefixes[i], out=d_parts[:, i])
 
-        d_rows = d_parts.flatten(0, 1)
-        d_pre = kernels.local.decode_backward(split, batch.decoder, d_rows, torch.zeros_like(batch.b_enc))
-        repeated = replace(batch, x=batch.x.repeat_interleave(groups, 0))
-        output = StepOutput(error, d_parts[:, 0], to_weights(repeated, out, split, d_pre, d_rows))
+        firing = split.gradients(batch.x, d_parts, out.encoder, out.decoder)
+        out.b_enc.copy_(firing.d_bias)
+        output = StepOutput(error, d_parts[:, 0], firing)
         add_auxk_gradients(self.recipe, batch, out, output)
         return output

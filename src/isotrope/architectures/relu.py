@@ -1,7 +1,5 @@
 """ReLU, with an L1 penalty weighted by the decoder's row norms."""
 
-import math
-from collections.abc import Hashable
 from typing import Any
 
 from torch import Tensor
@@ -42,16 +40,9 @@ class ReLU(Penalised):
         return activations.Relu(), encoder, b_enc
 
     def gradients(self, batch: Batch, out: Gradients) -> StepOutput:
-        batch = batch.at_density(self._density)
         weight, norms = self.penalty.at(batch.step), batch.decoder.norm(dim=1)
-        code = batch.kernels.local.positive(batch.x, batch.encoder, batch.b_enc, trimmed=False)
+        code = batch.kernels.positive(batch.x, batch.encoder, batch.b_enc)
         output = backward(batch, out, code, cost=weight * norms)
         if not self.recipe.unit_decoder:
             out.decoder.radial = weight / len(batch.x) * output.firing.activation_sum / norms.clamp_min(1e-12)
         return output
-
-    def read_device(self) -> None:
-        self._density = float(self.penalty.l0) / self.recipe.width
-
-    def graph_key(self, step: int) -> Hashable:
-        return None if step < self.penalty.plan.warmup_steps else round(math.log2(self._density + 1e-9))

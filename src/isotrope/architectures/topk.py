@@ -44,7 +44,6 @@ class TopK(Architecture):
         return activations.TopK(self.k), encoder, b_enc
 
     def gradients(self, batch: Batch, out: Gradients) -> StepOutput:
-        batch = batch.at_density(self.k / self.recipe.width)
         output = backward(batch, out, batch.kernels.top_k(batch.x, batch.encoder, batch.b_enc, self.k))
         add_auxk_gradients(self.recipe, batch, out, output)
         return output

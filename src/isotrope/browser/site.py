@@ -21,6 +21,9 @@ NEIGHBOURS, PROMOTED, IN_INDEX = 6, 10, 5
 
 class _Speller:
     def __init__(self, tokenizer: Any) -> None:
+        if tokenizer is None:
+            self.spell = cache(lambda *ids: "".join(f" {each}" for each in ids))
+            return
         # Some tokenizers drop the space from a text's first token, so another goes before it.
         anchor = tokenizer.encode("a", add_special_tokens=False)[-1:]
         skip = len(tokenizer.decode(anchor))
@@ -83,11 +86,13 @@ def write_site(
         saes.append(
             {
                 "name": name,
-                "latents": _write_latents(out / "data", number, seen, speller, hooked.model),
+                "latents": _write_latents(
+                    out / "data", number, seen, speller, hooked.weights.holding((), head=True)
+                ),
                 "match": match and [[i, _short(c)] for (i,), (c,) in zip(*match, strict=True)],
             }
         )
-    place = f"{Path(hooked.files.name).name}, {hooked.point.module}"
+    place = f"{Path(hooked.files.name).name}, {hooked.point.name}"
     index = {"place": place, "tokens": observed[0].tokens_seen, "perFile": LATENTS_PER_FILE, "saes": saes}
     _write_script(out / "data" / "index.js", "receiveIndex", stamped(index))
     for file in Path(__file__).with_name("page").iterdir():

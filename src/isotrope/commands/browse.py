@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from isotrope.activations.from_model import DEFAULT_CONTEXT, text_identity
+from isotrope.activations.from_model import contexts_of, text_identity
 from isotrope.browser.observations import Observations
 from isotrope.browser.site import write_site
 from isotrope.commands.given import Given, by_name, opened
@@ -19,10 +19,9 @@ from isotrope.evaluation.target import check_compatible, target_of
 from isotrope.jobs import JobFolder
 from isotrope.paths import short_names
 from isotrope.progress import Progress, note
-from isotrope.text.contexts import Contexts
-from isotrope.text.documents import Documents
+from isotrope.text.padding import by_length, counted, token_ids
 
-CONTEXTS_AT_ONCE = 32
+TOKENS_AT_ONCE = 4096
 
 
 def browse(
@@ -46,26 +45,27 @@ def browse(
     )
     folder.require("index.html", "data/index.js")
     if not folder.finished:
-        documents = Documents(config.data, config.text_column, config.split)
-        hooked, length = target.hooked(device), config.context or DEFAULT_CONTEXT
-        hooked.files.check_context(length)
+        hooked = target.hooked(device)
+        contexts = contexts_of(hooked.files, config)
         target.calibrate(hooked, config.precision)
         for name, sae in loaded.items():
             check_compatible(sae, name, hooked, config.transfer)
-        rows = Contexts(documents, hooked.files.vocabulary, length, None, config.seed).training(epoch=0)
-        first = next(rows, None)
-        if first is None:
-            raise InputError(f"{documents.name} holds no text")
-        rows = itertools.islice(itertools.chain([first], rows), -(-config.tokens // length))
+        rows = contexts.training(epoch=0)
+        if (first := next(rows, None)) is None:
+            raise InputError(f"{contexts.documents.name} holds no text")
+        rows = itertools.chain([first], rows)
         with folder.claimed():
             observed = [Observations(sae, config.seed) for sae in loaded.values()]
             with Progress("read", config.tokens, config.quiet) as progress:
-                done = 0
-                while group := list(itertools.islice(rows, CONTEXTS_AT_ONCE)):
-                    x = hooked.read(tokens := torch.from_numpy(np.stack(group)).to(device))
-                    for each in observed:
-                        each.add(tokens, x, hooked.kept(x, tokens)[0])
-                    progress.show(done := done + tokens.numel())
+                done, padding = 0, hooked.files.vocabulary.padding
+                while group := contexts.first_rows(rows, min(TOKENS_AT_ONCE, config.tokens - done)):
+                    batch = torch.from_numpy(np.stack(group))
+                    for part in by_length(batch, padding, TOKENS_AT_ONCE):
+                        x = hooked.read(tokens := batch[part].to(device))
+                        shown = torch.where(hooked.unpadded(tokens).to(device), token_ids(tokens), -1)
+                        for each in observed:
+                            each.add(shown, x, hooked.kept(x, tokens)[0])
+                    progress.show(done := done + int(counted(batch, padding).sum()))
             note("Writing the pages.", config.quiet)
             folder.update()
             write_site(config.out, short_names(list(loaded)), observed, hooked)

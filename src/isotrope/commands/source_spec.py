@@ -98,17 +98,23 @@ def end_to_end_for(source: Source, config: TrainConfig) -> EndToEnd:
     if config.batch_size % (context := source.provenance.context or 1):
         raise InputError(f"--closing-tokens needs a --batch-size of whole contexts, a multiple of {context}")
     if isinstance(source, ModelSource):
-        return EndToEnd(source.hooked, source.contexts)
+        (closing := EndToEnd(source.hooked, source.contexts)).prepare(config.precision)
+        return closing
     if not isinstance(source, Store):
         raise InputError(
             "--closing-tokens needs a model: train from one, or from a folder that collect wrote"
         )
     origin = source.provenance
     stored = {name: each for name, each in source.options.items() if name in SourceOptions.model_fields}
-    stored |= {name: each for name, each in CollectConfig.recorded(source.folder).items() if name == "data"}
+    stored |= {
+        name: each
+        for name, each in CollectConfig.recorded(source.folder).items()
+        if name in ("data", "chat_template")
+    }
     stored |= {
         "model": origin.model,
         "layer": origin.module,
+        "input_layer": origin.input_module,
         "revision": origin.revision,
         "device": config.device,
     }
@@ -119,12 +125,13 @@ def end_to_end_for(source: Source, config: TrainConfig) -> EndToEnd:
         ):
             raise InputError("they have changed")
         hooked, contexts = open_model_and_text(options)
-        hooked.model  # noqa: B018  # If it cannot be had, that should show before the training.
+        hooked.exclusion = source.exclusion
+        # If the model cannot be had, that should show before the training.
+        (closing := EndToEnd(hooked, contexts)).prepare(config.precision)
     except InputError as error:
         needs = f"--closing-tokens needs the model and the text behind {source.folder}"
         raise InputError(f"{needs}: {error}; if the text has moved, give --data") from None
-    hooked.exclusion = source.exclusion
-    return EndToEnd(hooked, contexts)
+    return closing
 
 
 def _refuse_unused(config: TrainConfig, *names: str) -> None:

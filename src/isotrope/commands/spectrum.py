@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from isotrope.activations.from_model import ModelSource, sources_side_by_side, text_identity
-from isotrope.activations.hook_points import find_hook_point
 from isotrope.activations.models import ModelFiles
 from isotrope.activations.source import Source
 from isotrope.commands.source_spec import SourceSpec
@@ -63,8 +62,7 @@ def spectrum(config: SpectrumConfig | None = None, /, **options: Any) -> Spectra
 def _layers(config: SpectrumConfig, shared: dict[str, Any]) -> dict[str, Source]:
     layers: Any = config.layer if isinstance(config.layer, tuple) else [config.layer]
     if config.layer in (None, ()):
-        model = ModelFiles(config.model or "", config.revision).skeleton
-        layers = range(len(model.get_submodule(find_hook_point(model, 0).blocks)))
+        layers = range(ModelFiles(config.model or "", config.revision).depth)
     named = {f"layer {layer}": SourceOptions.of(shared, {"layer": layer}) for layer in layers}
     return dict(zip(named, sources_side_by_side(list(named.values())), strict=True))
 

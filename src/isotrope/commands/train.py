@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from isotrope.activations.batches import WINDOW_BYTES, Batches, Cursor
+from isotrope.activations.batches import Batches, Cursor, default_window
 from isotrope.activations.exclusion import TokenCounts
 from isotrope.activations.from_iterables import IterableSource
+from isotrope.activations.from_model import ModelSource
 from isotrope.activations.source import Source
 from isotrope.activations.store import Store
 from isotrope.architectures import architecture_for
@@ -22,12 +23,13 @@ from isotrope.evaluation.held_out import held_out_scores
 from isotrope.formats import load
 from isotrope.formats.saelens import WEIGHTS
 from isotrope.jobs import JobFolder
-from isotrope.kernels import PortableKernels, kernels_for
+from isotrope.kernels import kernels_for
 from isotrope.progress import note
 from isotrope.resources import check_disk, check_memory, memory_of
 from isotrope.storage import digest
 from isotrope.tensor_files import read_tensors
 from isotrope.training.extension import first_cursor, reopened
+from isotrope.training.kernel_trial import choose_kernels
 from isotrope.training.log import Callback
 from isotrope.training.loop import train_together
 from isotrope.training.presets import make_recipe
@@ -154,14 +156,14 @@ def _train(runs: Sequence[Run], source: Source) -> list[Diverged]:
         return []
     config, ranks, failures = runs[0].config, world(), []
     device = use_device(config.device)
-    # Runs on one back end share its scratch memory.
     dtype = fast_dtype(device, config.precision)
-    kernels: dict[str, PortableKernels] = {
-        name: kernels_for(device, dtype, name) for name in {run.config.kernels for run in runs}
-    }
     passes = list(_as_memory_allows(runs, MEMORY_SHARE * ranks.size * min(ranks.gather(memory_of(device)))))
     for together in passes:
         ranks.each(partial(_check_room, together, device, ranks.size))
+    for run in runs:
+        run.kernels = ranks.by_leader(partial(_kernels_of, run, device, dtype, ranks.size))
+    # Runs on one back end share its scratch memory.
+    kernels = {name: kernels_for(device, dtype, name) for name in {run.kernels["name"] for run in runs}}
     closing = end_to_end_for(source, config) if any(run.recipe.closing_steps for run in runs) else None
     first = first_cursor(runs[0].extends, source, config, device) if runs[0].extends else Cursor()
     # An iterable cannot go back, so the whitener's sample has to fit in the first window.
@@ -173,6 +175,17 @@ def _train(runs: Sequence[Run], source: Source) -> list[Diverged]:
         del batches
         gc.collect()
     return failures
+
+
+def _kernels_of(run: Run, device: torch.device, dtype: torch.dtype, processes: int) -> dict[str, Any]:
+    if run.config.kernels != "auto":
+        return {"name": run.config.kernels, "reason": "it was asked for"}
+    if device.type == "cuda":
+        return choose_kernels(run.recipe, device, dtype, processes)
+    return {
+        "name": "numba" if device.type == "cpu" else "portable",
+        "reason": f"it is {device.type}'s default",
+    }
 
 
 def _score(runs: Sequence[Run], source: Source, with_model: bool) -> None:
@@ -197,9 +210,13 @@ def _score(runs: Sequence[Run], source: Source, with_model: bool) -> None:
 def _check_room(runs: Sequence[Run], device: torch.device, processes: int) -> None:
     first, widths = runs[0], [run.recipe.width for run in runs]
     d = (first.recipe.d_in + first.recipe.d_out) // 2
-    shuffled = min(first.config.shuffle_tokens or 0, first.recipe.steps * first.recipe.batch_size)
-    window = 4 * first.source.layout.columns * shuffled or WINDOW_BYTES
-    check_memory(device, sum(memory_needed(run.recipe, processes) for run in runs) + window)
+    shuffled = first.config.shuffle_tokens or default_window(first.source)
+    window = 4 * first.source.layout.columns * min(shuffled, first.recipe.steps * first.recipe.batch_size)
+    needed = sum(memory_needed(run.recipe, processes) for run in runs) + window
+    # A GPU's free memory is already short of the model.
+    if isinstance(first.source, ModelSource) and device.type != "cuda":
+        needed += first.source.hooked.weights.memory_needed(first.source.hooked.weights.blocks)
+    check_memory(device, needed)
     # At the end, the leader holds both folded matrices and a copy of one.
     check_memory(torch.device("cpu"), 12 * d * max(widths), shared=False)
     # A checkpoint holds both matrices with their moments, and for a moment there are two of one run's.

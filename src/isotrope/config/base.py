@@ -19,7 +19,7 @@ from isotrope.storage import entries_of
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
 # Each says where activations come from, so giving one sets aside what was recorded for the others.
 _SOURCES = "model", "activations", "synthetic"
-_FILES = "model", "data", "activations", "init"
+_FILES = "model", "data", "activations", "init", "chat_template"
 WHITENING_OPTIONS = "whitening", "strength", "denoise", "loss_whitening"
 
 
@@ -210,7 +210,7 @@ class Runtime(Config):
     device: str = "auto"
     """cpu, cuda, cuda:1, mps, or auto: $ISOTROPE_DEVICE, or else the best one present."""
     kernels: Literal["auto", "portable", "triton"] = "auto"
-    """auto is Numba on a CPU and portable PyTorch elsewhere. triton has not yet been run on a GPU."""
+    """auto is Numba on a CPU. On CUDA, training takes triton if that passes a trial, and else portable."""
     quiet: bool = False
     """Show no progress."""
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from isotrope.config.base import (
     Config,
@@ -16,11 +16,23 @@ from isotrope.config.base import (
     Runtime,
     Seed,
     Share,
+    as_tuple,
     one_or_many,
 )
 
 PILE = "monology/pile-uncopyrighted"
-MODEL_ONLY = "model", "layer", "revision", "data", "text_column", "split", "context"
+MODEL_ONLY = (
+    "model",
+    "layer",
+    "input_layer",
+    "revision",
+    "data",
+    "text_column",
+    "split",
+    "context",
+    "chat_template",
+    "roles",
+)
 NOT_SYNTHETIC = *MODEL_ONLY, "max_norm_ratio", "transcode"
 
 
@@ -29,7 +41,7 @@ class ModelOptions(Runtime):
     model: Name | None = None
     """A Hugging Face causal language model: its id or folder."""
     layer: Layer | None = None
-    """The block whose output is read, counted from 0, or the name of any module."""
+    """The block whose output is read, counted from 0; a SAELens hook name; a module; or MODULE.input."""
     revision: str | None = None
     """A branch, tag or commit of the model."""
     data: Names = (PILE,)
@@ -39,7 +51,11 @@ class ModelOptions(Runtime):
     split: str = "train"
     """The split of a data set on the Hub, or of one saved in a folder."""
     context: Annotated[Count, Field(gt=1)] | None = None
-    """Tokens per context, BOS included: 128, or 1,024 in the paper's recipe."""
+    """Tokens per context, BOS included: 128; 1,024 in the paper's recipe; 2,048 for conversations."""
+    chat_template: Name | None = None
+    """For conversations: a model whose template to use in place of the model's own, or a .jinja file."""
+    roles: Annotated[tuple[Annotated[str, AfterValidator(str.lower)], ...], BeforeValidator(as_tuple)] = ()
+    """Of conversations, use only the turns of these roles, such as assistant. The model reads them all."""
     precision: Literal["auto", "float32"] = "auto"
     """auto runs products in 16 bits where that is faster and accurate enough; float32 is exact."""
     max_norm_ratio: Annotated[float, Field(gt=1)] | None = None
@@ -55,6 +71,8 @@ class SourceOptions(ModelOptions):
     """Tokens set aside for the final scores; at most about a tenth of the data."""
     transcode: bool = False
     """Read a module's input with its output, for a transcoder. A layer's number then means its MLP."""
+    input_layer: Layer | None = None
+    """Where a transcoder reads, if not at the input of what it predicts. Named as --layer is."""
     data_version: Annotated[Literal[1, 2], Field(json_schema_extra={"flag": False})] = 2
     """1 marks a job begun under format version 1, which goes on reading and holding out its data that way."""
 

@@ -6,21 +6,26 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
+from isotrope.activations.calibration import calibrate_later_blocks
+from isotrope.activations.from_model import contexts_of, documents_of
 from isotrope.activations.hooked_model import HookedModel
+from isotrope.activations.mixed_precision import later_precisions
 from isotrope.config import EvalConfig
 from isotrope.errors import InputError
 from isotrope.evaluation.cache import ActivationCache, Shard
 from isotrope.evaluation.model_loss import Scored
 from isotrope.evaluation.pooling import PooledLatents, pool
 from isotrope.evaluation.prepared import PreparedTask
-from isotrope.evaluation.target import EvalTarget
+from isotrope.evaluation.target import EvalTarget, sample_contexts
 from isotrope.evaluation.tasks import Task
 from isotrope.formats.common import unrecorded_data, without_paths
 from isotrope.sae import SAE
-from isotrope.text.contexts import Contexts, Packed
+from isotrope.text.contexts import Packed
 from isotrope.text.documents import Documents
 from isotrope.text.held_out import TrainedOn
+from isotrope.text.padding import lengths, typical_count
 from isotrope.text.pieces import key_of
 
 # SAEBench's batch. Two of its figures depend on it.
@@ -39,8 +44,13 @@ class EvalContext:
         """`contexts` replaces the text of `config.data`. Neither is scored where it was `trained_on`."""
         self.hooked, self.target, self.config = hooked, target, config
         self._given, self.trained_on = contexts, trained_on
-        hooked.files.check_context(config.context)
+        if config.changed("context") or hooked.files.tokenizer:
+            hooked.files.check_context(config.context)
         folder, as_float16 = target.calibrate(hooked, config.precision, config.cache)
+        if "core" in config.metrics:
+            hooked.weights.check(range(hooked.files.depth), head=True)
+            if ladder := later_precisions(hooked.device, config.precision):
+                calibrate_later_blocks(hooked, sample_contexts(hooked.files), ladder)
         self.cache = ActivationCache(folder, hooked, as_float16, config.quiet)
         self._tasks: dict[str, tuple[Task, list[np.ndarray]]] = {}
         self._prepared: dict[str, PreparedTask] = {}
@@ -49,8 +59,7 @@ class EvalContext:
     def contexts(self) -> Packed:
         config = self.config
         if self._given is None:
-            text = Contexts(self._documents, self.hooked.files.vocabulary, config.context, None, config.seed)
-            return text.unseen(-(-config.tokens // config.context), self.trained_on)
+            return contexts_of(self.hooked.files, config).unseen(config.tokens, self.trained_on)
         if not len(unseen := np.flatnonzero(~self.trained_on.includes(self._given.documents).any(1))):
             raise InputError(
                 "the SAE of --init was trained on all of the held-out text; give [eval] other data"
@@ -59,7 +68,7 @@ class EvalContext:
 
     @cached_property
     def _documents(self) -> Documents:
-        return Documents(self.config.data, self.config.text_column, self.config.split)
+        return documents_of(self.config)
 
     def notes(self, sae: SAE) -> Iterator[str]:
         """On the text of the core figures."""
@@ -76,10 +85,17 @@ class EvalContext:
 
     def core_batches(self, tokens: int | None = None) -> Iterator[Scored]:
         """Of all the text, or of about that many tokens."""
-        left = -(-tokens // self.config.context) if tokens else len(self.contexts.tokens)
-        for shard in self.cache.shards(list(self.contexts.tokens), "text"):
-            documents = torch.from_numpy(self.contexts.documents[shard.texts]).to(shard.x.device)
-            whole = shard.tokens.view_as(documents), shard.x.view(*documents.shape, -1), documents
+        padding = self.hooked.files.vocabulary.padding
+        per_row = typical_count(torch.from_numpy(self.contexts.tokens), padding)
+        left = -(-tokens // per_row) if tokens else len(self.contexts.tokens)
+        rows = torch.from_numpy(self.contexts.tokens)
+        texts = [row[:length].numpy() for row, length in zip(rows, lengths(rows, padding), strict=True)]
+        for shard in self.cache.shards(texts[:left] if per_row < rows.shape[1] else texts, "text"):
+            x = pad_sequence(shard.x.split(shard.lengths.tolist()), batch_first=True)
+            ids, documents = (
+                torch.from_numpy(each[shard.texts, : x.shape[1]]).to(x.device) for each in self.contexts
+            )
+            whole = ids, x, documents
             yield from map(Scored, *(each[:left].split(CONTEXTS_PER_BATCH) for each in whole))
             if (left := left - len(documents)) <= 0:
                 return
@@ -89,8 +105,9 @@ class EvalContext:
         return {
             "model": without_paths(hooked.files.name),
             "revision": hooked.files.revision,
-            "module": hooked.point.module,
+            "module": hooked.point.name,
             "precision": hooked.precision.name,
+            "later_precision": hooked.later_precision.name,
             "max_norm": hooked.exclusion.max_norm,
             "core_text": f"{key_of(self.contexts.tokens):x}" if with_text else None,
         }
@@ -109,7 +126,7 @@ class EvalContext:
         vocabulary, room = self.hooked.files.vocabulary, self.config.context - 1
         for start in range(0, len(texts), 1024):
             ids = vocabulary.encode([text[: 32 * room] for text in texts[start : start + 1024]])
-            yield from (np.concatenate([[vocabulary.opener], each[:room]]) for each in ids)
+            yield from (np.concatenate([[vocabulary.padding], each[:room]]) for each in ids)
 
     def shards(self, task: Task) -> Iterator[Shard]:
         return self.cache.shards(self._tasks[self.as_read(task).name][1], task.name)

@@ -14,6 +14,7 @@ from isotrope.activations.from_model import ModelSource
 from isotrope.activations.hooked_model import HookedModel
 from isotrope.activations.models import ModelFiles
 from isotrope.activations.source import Source
+from isotrope.activations.stages import needs_stages
 from isotrope.errors import InputError
 from isotrope.evaluation.model_loss import Scored, model_loss
 from isotrope.evaluation.reconstruction import independent, reconstruction
@@ -22,6 +23,7 @@ from isotrope.formats.common import unrecorded_data
 from isotrope.resources import memory_of
 from isotrope.sae import SAE
 from isotrope.text.held_out import TrainedOn
+from isotrope.text.padding import typical_count
 
 CE_TOKENS = 8192
 DOMINANT_SHARE = 0.95
@@ -61,9 +63,10 @@ class HeldOut(NamedTuple):
 
     def model_batches(self, hooked: HookedModel, tokens: int) -> Iterator[Scored]:
         if self.contexts is not None and self.token_documents is not None:
-            count = max(tokens // self.contexts.shape[1], 1)
+            count = max(tokens // typical_count(self.contexts, hooked.files.vocabulary.padding), 1)
+            size = max(min(CE_TOKENS // self.contexts.shape[1], 64), 1)
             for ids, documents in zip(
-                self.contexts[:count].split(64), self.token_documents[:count].split(64), strict=True
+                self.contexts[:count].split(size), self.token_documents[:count].split(size), strict=True
             ):
                 yield Scored(ids, hooked.read(ids), documents)
 
@@ -122,9 +125,14 @@ def _core(sae: SAE, x: Tensor) -> dict[str, float]:
 def _losses(saes: list[SAE], hooked: HookedModel | str, held_out: HeldOut) -> list[dict[str, Any]]:
     if isinstance(hooked, str):
         return [{"ce_loss_score": None, "ce_skipped": hooked}] * len(saes)
+    try:
+        losses = model_loss(saes, hooked, held_out.model_batches(hooked, CE_TOKENS), 0, needs_stages(hooked))
+    except InputError as error:
+        # The SAEs are trained and saved, whatever becomes of this figure.
+        return _losses(saes, str(error), held_out)
     return [
         {name: float(figures[name][0]) for name in ("ce_loss_score", "ce_loss_increase")}
-        for figures in model_loss(saes, hooked, held_out.model_batches(hooked, CE_TOKENS), seed=0)
+        for figures in losses
     ]
 
 
@@ -171,10 +179,9 @@ def model_of(source: Source, device: torch.device) -> HookedModel | str:
     if origin.model is None or origin.module is None:
         return "these activations come from no known model"
     try:
-        hooked = HookedModel(
-            ModelFiles(origin.model, origin.revision), origin.module, device, source.layout.transcodes
-        )
-        hooked.model  # noqa: B018  # A store is often trained on where its model is out of reach.
+        files = ModelFiles(origin.model, origin.revision)
+        hooked = HookedModel(files, origin.module, device, source.layout.transcodes, origin.input_module)
+        hooked.front()  # A store is often trained on where its model is out of reach.
     except InputError as error:
         return str(error)
     hooked.exclusion = source.exclusion

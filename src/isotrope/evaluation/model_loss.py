@@ -1,7 +1,7 @@
 """The CE loss score and KL divergence: what splicing an SAE into the model costs."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +10,12 @@ from torch import Tensor
 
 from isotrope.activations.divergence import loss_sums
 from isotrope.activations.hooked_model import HookedModel
+from isotrope.activations.stages import Stages
 from isotrope.evaluation.intervals import UNITS, Draws, for_units, ratio, resample_weights
 from isotrope.sae import SAE
+from isotrope.text.padding import by_length, token_ids
+
+Logits = Callable[[Tensor, Tensor], Tensor]
 
 
 class Scored(NamedTuple):
@@ -20,28 +24,45 @@ class Scored(NamedTuple):
     documents: Tensor  # the key of each one's document
 
 
+class _Spliced(NamedTuple):
+    tokens: Tensor
+    kept: Tensor
+    documents: Tensor  # one for each row
+    values: list[Tensor]  # at the hook point: the model's own, zeros, and each SAE's
+
+
+def _spliced(saes: Sequence[SAE], hooked: HookedModel, batches: Iterable[Scored]) -> Iterator[_Spliced]:
+    for batch in batches:
+        for part in by_length(batch.tokens, hooked.files.vocabulary.padding, batch.tokens.numel()):
+            tokens, x, documents = (each[part].to(hooked.device) for each in batch)
+            kept, _ = hooked.kept(x, tokens)
+            read, x = hooked.layout.inputs(x[kept]), hooked.layout.targets(x)
+            # Excluded tokens pass through, since the SAE never saw their like.
+            outputs = (sae.output(sae.encode(read, sparse=True), read).to(x.device) for sae in saes)
+            values = [x, torch.zeros_like(x), *(x.index_put((kept,), output) for output in outputs)]
+            # A context counts for the document in its middle.
+            yield _Spliced(tokens, kept, documents[:, documents.shape[1] // 2].cpu(), values)
+
+
 @torch.no_grad()
 def model_loss(
-    saes: Sequence[SAE], hooked: HookedModel, batches: Iterable[Scored], seed: int
+    saes: Sequence[SAE], hooked: HookedModel, batches: Iterable[Scored], seed: int, in_stages: bool = False
 ) -> list[dict[str, Draws]]:
-    """The SAEs share the clean pass."""
-    floor = _Floor(hooked)
+    """The SAEs share the clean pass. `in_stages` holds all batches at once instead of all of the model."""
+    spliced: Iterable[_Spliced] = _spliced(saes, hooked, batches)
+    logits: Logits = hooked.logits
+    if in_stages:
+        spliced, stages = list(spliced), Stages(hooked)
+        stages.advance([(each.tokens, each.values) for each in spliced])
+        logits = stages.logits
+    floor = logits if in_stages else _Floor(hooked)
     rows, documents = [], []
-    for tokens, x, own in batches:
-        # A context counts for the document in its middle.
-        documents.append(own[:, own.shape[1] // 2].cpu())
-        tokens, x = tokens.to(hooked.device), x.to(hooked.device)
-        kept, _ = hooked.kept(x, tokens)
-        read, x = hooked.layout.inputs(x[kept]), hooked.layout.targets(x)
-        # Excluded tokens pass through, since the SAE never saw their like.
-        spliced = [
-            x.index_put((kept,), sae.output(sae.encode(read, sparse=True), read).to(x.device)) for sae in saes
-        ]
-        size = hooked.contexts_at_once(tokens.shape[1])
-        for part in (slice(start, start + size) for start in range(0, len(x), size)):
-            rows.append(
-                _sums(hooked, floor, tokens[part], kept[part], x[part], [each[part] for each in spliced])
-            )
+    for tokens, kept, own, values in spliced:
+        documents.append(own)
+        size = max(hooked.logit_tokens // tokens.shape[1], 1)
+        for ids, counted, *parts in zip(*(each.split(size) for each in (tokens, kept, *values)), strict=True):
+            outputs = ((floor if i == 1 else logits)(ids, x) for i, x in enumerate(parts))
+            rows.append(_sums(outputs, ids, counted, hooked.exclusion.special_ids))
     sums = torch.cat(rows).cpu().double()  # [contexts, 2 + SAEs, losses, (positions, sum)]
     units = sums.new_zeros(UNITS, *sums.shape[1:]).index_add_(0, torch.cat(documents) % UNITS, sums).numpy()
     units = units[units[:, 0, -1, 0] > 0]
@@ -68,31 +89,31 @@ def _ce_figures(ce: np.ndarray, sae: int) -> dict[str, Draws]:
 
 
 class _Floor:
-    """Log-probabilities with zeros at the hook point. After a block they rarely depend on the tokens."""
+    """The logits with zeros at the hook point. After a block they rarely depend on the tokens."""
 
     def __init__(self, hooked: HookedModel) -> None:
         self._hooked = hooked
         self._constant: Tensor | None = None
-        self._checked = False
+        self._varies = False
 
-    def __call__(self, tokens: Tensor, x: Tensor) -> Tensor:
-        if not self._checked:
-            zeros, other = torch.zeros_like(x[:1]), (tokens[:1] + 1) % self._hooked.files.vocabulary.size
-            one, two = self._hooked.logits(tokens[:1], zeros), self._hooked.logits(other, zeros)
-            self._constant, self._checked = one.log_softmax(-1) if torch.equal(one, two) else None, True
-        if self._constant is None:
-            return self._hooked.logits(tokens, torch.zeros_like(x)).log_softmax(-1)
-        return self._constant.expand(len(tokens), -1, -1)
+    def __call__(self, tokens: Tensor, zeros: Tensor) -> Tensor:
+        logits, length = self._hooked.logits, tokens.shape[1]
+        if not self._varies and (self._constant is None or self._constant.shape[1] < length):
+            other = (token_ids(tokens[:1]) + 1) % self._hooked.files.vocabulary.size
+            self._constant = logits(tokens[:1], zeros[:1])
+            self._varies = not torch.equal(self._constant, logits(other, zeros[:1]))
+        if self._varies or self._constant is None:
+            return logits(tokens, zeros)
+        return self._constant[:, :length].expand(len(tokens), -1, -1)
 
 
-def _sums(
-    hooked: HookedModel, floor: _Floor, tokens: Tensor, kept: Tensor, x: Tensor, spliced: list[Tensor]
-) -> Tensor:
-    clean = hooked.logits(tokens, x).log_softmax(-1)
-    probabilities, special = clean.exp(), hooked.exclusion.special_ids
-    with_saes = (hooked.logits(tokens, each).log_softmax(-1) for each in spliced)
+def _sums(logits: Iterator[Tensor], tokens: Tensor, kept: Tensor, special: tuple[int, ...]) -> Tensor:
+    """The first logits are the clean ones."""
+    all_logs = (each.log_softmax(-1) for each in logits)
+    clean = next(all_logs)
+    probabilities = clean.exp()
     sums = (
         torch.stack(loss_sums(clean, probabilities, logs, tokens, kept, special), 1)
-        for logs in itertools.chain([clean, floor(tokens, x)], with_saes)
+        for logs in itertools.chain([clean], all_logs)
     )
     return torch.stack(list(sums), 1)

@@ -10,18 +10,19 @@ from torch import Tensor
 
 from isotrope.activations.calibration import calibrate
 from isotrope.activations.exclusion import Exclusion
-from isotrope.activations.hook_points import find_hook_point
+from isotrope.activations.hook_points import locate_spans
 from isotrope.activations.hooked_model import HookedModel
 from isotrope.activations.mixed_precision import PRECISIONS, reduced_precisions
 from isotrope.activations.models import ModelFiles
 from isotrope.config import UseOptions
 from isotrope.errors import InputError, explained
 from isotrope.fingerprints import same_content
-from isotrope.formats.common import hub_id, recorded_layer, recorded_model
+from isotrope.formats.common import hub_id, recorded_input, recorded_layer, recorded_model
 from isotrope.layout import Layout
-from isotrope.paths import cache_folder, expanded
+from isotrope.paths import cache_folder, expanded, is_hub_id
 from isotrope.sae import SAE
 from isotrope.storage import digest, entries_of, read_json, stamped, write_json
+from isotrope.text.chats import ChatOptions
 from isotrope.text.contexts import Contexts
 from isotrope.text.documents import Documents
 
@@ -37,9 +38,12 @@ class EvalTarget:
     max_norm: float
     max_norm_ratio: float | None
     transcodes: bool = False
+    input_layer: str | None = None
+    chat: ChatOptions = ChatOptions()  # noqa: RUF009  # A tuple.
 
     def hooked(self, device: torch.device) -> HookedModel:
-        return HookedModel(ModelFiles(self.model, self.revision), self.layer, device, self.transcodes)
+        files = ModelFiles(self.model, self.revision, self.chat)
+        return HookedModel(files, self.layer, device, self.transcodes, self.input_layer)
 
     def calibrate(self, hooked: HookedModel, precision: str, cache: Path | None = None) -> tuple[Path, bool]:
         """Sets its precision and its excluded tokens, which are measured once and then kept.
@@ -50,8 +54,8 @@ class EvalTarget:
         key = [
             files.content or files.name,
             files.revision,
-            hooked.point.module,
-            self.transcodes,
+            [point.name for point in hooked.points],
+            files.vocabulary.special,
             hooked.device.type,
         ]
         folder = (cache or cache_folder()) / digest(stamped({"of": key, "in": str(ladder)}))
@@ -77,8 +81,11 @@ class EvalTarget:
 
 def sample_contexts(files: ModelFiles) -> Tensor:
     """Bundled text, so that precision and the norm limit do not depend on what is scored."""
-    text = Contexts(Documents(["sample"]), files.vocabulary, min(128, files.longest), SAMPLE_TOKENS, seed=0)
-    return torch.from_numpy(np.random.default_rng(0).permutation(text.held_out(text.length).tokens))
+    length, rng = min(128, files.longest), np.random.default_rng(0)
+    if files.tokenizer is None:
+        return torch.from_numpy(rng.integers(files.vocabulary.size, size=(SAMPLE_TOKENS // length, length)))
+    text = Contexts(Documents(["sample"]), files.vocabulary, length, SAMPLE_TOKENS, seed=0)
+    return torch.from_numpy(rng.permutation(text.held_out().tokens))
 
 
 def target_of(sae: SAE, name: str, config: UseOptions) -> EvalTarget:
@@ -99,7 +106,15 @@ def target_of(sae: SAE, name: str, config: UseOptions) -> EvalTarget:
     if own_model and on_hub and not config.transfer and hub_id(model).lower() != own_model.lower():
         raise _other_model(name, own_model, model)
     revision = config.revision or (ours.get("revision") if own_model == hub_id(model) else None)
-    return EvalTarget(model, revision, layer, *norm_limits(sae, config), sae.layout.transcodes)
+    input_layer = recorded_input(sae) if config.layer is None else None
+    # A template in a local file is recorded without its path.
+    template = config.chat_template or (
+        ours["chat_template"] if is_hub_id(ours.get("chat_template") or "") else None
+    )
+    chat = ChatOptions(template, config.roles or tuple(ours.get("roles", ())))
+    return EvalTarget(
+        model, revision, layer, *norm_limits(sae, config), sae.layout.transcodes, input_layer, chat
+    )
 
 
 def norm_limits(sae: SAE, config: UseOptions) -> tuple[float, float | None]:
@@ -124,16 +139,19 @@ def check_layout(sae: SAE, name: str, layout: Layout, place: str) -> None:
 def check_compatible(sae: SAE, name: str, hooked: HookedModel, transfer: bool) -> None:
     """An SAE on the wrong activations should get an error, not a score."""
     point, own = hooked.point, recorded_layer(sae)
-    check_layout(sae, name, hooked.layout, place := f"{point.module} of {hooked.files.name}")
+    check_layout(sae, name, hooked.layout, place := f"{point.name} of {hooked.files.name}")
     if transfer:
         return
     surely_its_model = check_model(sae, name, hooked.files)
-    if own and find_hook_point(hooked.files.skeleton, own, point.transcode) != point:
-        raise InputError(f"{name} was trained on {own}, not {point.module}; add --transfer if that is meant")
+    if own:
+        asked = locate_spans(hooked.files.skeleton, own, sae.layout.transcodes, recorded_input(sae))
+        for its, used in zip(map(hooked.proven, asked), hooked.points, strict=True):
+            if its.hook_name != used.hook_name:
+                raise InputError(
+                    f"{name} was trained on {its.name}, not {used.name}; add --transfer if that is meant"
+                )
     if surely_its_model:
         return
-    if (output := sae.metadata.get("hook_name_out")) not in (None, point.hook_name):
-        raise InputError(f"{name} writes to {output}, which is not the output of {point.module}")
     rows = hooked.read(tokens := sample_contexts(hooked.files)[:16])
     rows = rows[hooked.kept(rows, tokens)[0]]
     x, target = sae.layout.inputs(rows), sae.layout.targets(rows)

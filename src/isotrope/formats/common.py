@@ -26,7 +26,21 @@ def hub_id(model_name: str) -> str:
 
 
 def recorded_layer(sae: SAE) -> str | None:
-    return sae.metadata.get("isotrope", {}).get("module") or sae.metadata.get("hook_name")
+    """Of what it predicts."""
+    metadata = sae.metadata
+    return (
+        metadata.get("isotrope", {}).get("module")
+        or metadata.get("hook_name_out")
+        or metadata.get("hook_name")
+    )
+
+
+def recorded_input(sae: SAE) -> str | None:
+    """Where a transcoder reads, if it says. Otherwise that is the input of what it predicts."""
+    if (ours := sae.metadata.get("isotrope", {})).get("module"):
+        return ours.get("input_module")
+    read, written = sae.metadata.get("hook_name"), sae.metadata.get("hook_name_out")
+    return read if sae.layout.transcodes and written and read != written else None
 
 
 def recorded_model(sae: SAE, name: object) -> str | None:

@@ -46,14 +46,13 @@ def describe(provenance: Provenance, exclusion: dict[str, Any]) -> dict[str, Any
     if provenance.model is None:
         return ours
     hooks = {"hook_name": provenance.hook_name}
+    has_hook_names = re.match(r"blocks\.\d+\.(\w+\.)?hook_", provenance.hook_name or "")
     if provenance.input_hook_name:
         hooks = {"hook_name": provenance.input_hook_name, "hook_name_out": provenance.hook_name}
     return ours | {
         # TransformerLens knows GPT-2 by its short id only, which the Hub accepts too.
         "model_name": provenance.model.removeprefix("openai-community/"),
-        "model_class_name": "HookedTransformer"
-        if provenance.hook_name != provenance.module
-        else "AutoModelForCausalLM",
+        "model_class_name": "TransformerBridge" if has_hook_names else "AutoModelForCausalLM",
         **hooks,
         "hf_hook_name": provenance.module,
         "context_size": provenance.context,

@@ -14,7 +14,7 @@ __all__ = ["DenseKernels", "FiringStats", "PortableKernels", "RowGradient", "Spa
 
 
 def kernels_for(device: torch.device, dtype: torch.dtype, name: str = "auto") -> PortableKernels:
-    """A back end for the device, with the factors of products in `dtype`.
+    """The named back end, or else the device's own, with the factors of products in `dtype`.
 
     Numba and Triton are slow to import, so each is imported only where it is used.
     """
@@ -24,7 +24,7 @@ def kernels_for(device: torch.device, dtype: torch.dtype, name: str = "auto") ->
         from isotrope.kernels.cuda.backend import TritonKernels
 
         return TritonKernels(device, dtype)
-    # Triton is not CUDA's default, because its kernels have not yet run on a GPU.
+    # Training turns auto into triton where its trial has passed.
     if name == "portable" or device.type != "cpu":
         return PortableKernels(device, dtype if dtype.is_floating_point else torch.float32)
     if dtype == torch.int16:

@@ -27,10 +27,8 @@ class _PreActivations(torch.autograd.Function):
     def backward(ctx: Any, d_values: Tensor) -> tuple[Tensor | None, ...]:
         x, encoder = ctx.saved_tensors
         d_pre = ctx.code.with_values(d_values * (ctx.code.values != 0))
-        by_latent, _ = d_pre.transposed()
         d_x = ctx.kernels.decode(d_pre, encoder) if x.requires_grad else None
-        d_bias = by_latent.times(x.new_ones(len(x), 1))[:, 0]
-        return None, None, d_x, ctx.kernels.decode(by_latent, x), d_bias
+        return None, None, d_x, ctx.kernels.transposed_matmul(d_pre, x), *d_pre.per_latent(d_pre.values)
 
 
 class _Decode(torch.autograd.Function):
@@ -46,7 +44,7 @@ class _Decode(torch.autograd.Function):
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
         (decoder,), d_output = ctx.saved_tensors, d_output.contiguous()
         d_values = at_entries(ctx.kernels, ctx.code, d_output, decoder, decoder.new_zeros(len(decoder)))
-        return None, None, d_values, ctx.kernels.decode(ctx.code.transposed()[0], d_output)
+        return None, None, d_values, ctx.kernels.transposed_matmul(ctx.code, d_output)
 
 
 def tracked(

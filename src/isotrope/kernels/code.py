@@ -7,6 +7,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from isotrope.kernels.by_latent import ByLatent
+
 
 @dataclass(frozen=True)
 class SparseCode:
@@ -32,6 +34,14 @@ class SparseCode:
         """From the number of entries of each token."""
         offsets = torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int()
         return cls(offsets, latents.int(), values.float(), (len(counts), width))
+
+    @classmethod
+    def from_places(cls, places: Tensor, values: Tensor, tokens: int, width: int) -> Self:
+        """From each entry's place in the flattened dense form, in any order."""
+        places, order = places.sort()
+        edges = torch.arange(tokens + 1, device=places.device) * width
+        offsets = torch.searchsorted(places, edges, out_int32=True)
+        return cls(offsets, (places % width).int(), values[order].float(), (tokens, width))
 
     @classmethod
     def from_dense(cls, dense: Tensor) -> Self:
@@ -68,23 +78,27 @@ class SparseCode:
             self, offsets=before[self.offsets], latents=self.latents[places], values=self.values[places]
         )
 
-    def transposed(self) -> tuple[Self, Tensor]:
-        """As [width, tokens], and where each of its entries was."""
-        latents, order = self.latents.sort(stable=True)
-        edges = torch.arange(self.width + 1, dtype=torch.int32, device=latents.device)
-        offsets, shape = (
-            torch.searchsorted(latents, edges, out_int32=True),
-            (self.width, len(self.offsets) - 1),
+    def transposed(self) -> Self:
+        """As [width, tokens]."""
+        by_latent, shape = ByLatent(self.latents, self.width), (self.width, len(self.offsets) - 1)
+        return type(self)(
+            by_latent.starts, self.tokens()[by_latent.order], self.values[by_latent.order], shape
         )
-        return type(self)(offsets, self.tokens()[order], self.values[order], shape), order
 
     def per_entry(self, numbers: Tensor) -> Tensor:
         """Each entry's latent's number."""
         return numbers.index_select(0, self.latents)
 
-    def per_latent(self, entries: Tensor) -> Tensor:
-        """Sum one number per entry into one per latent."""
-        return entries.new_zeros(self.width).index_add_(0, self.latents, entries)
+    def per_latent(self, *entries: Tensor) -> list[Tensor]:
+        """Sums each tensor's number per entry into one per latent."""
+        # On a GPU, `index_add_` adds in no fixed order.
+        if self.values.is_cpu:
+            return [each.new_zeros(self.width).index_add_(0, self.latents, each) for each in entries]
+        return list(ByLatent(self.latents, self.width).totals(*entries))
+
+    def by_latent(self) -> ByLatent:
+        """Without the padding."""
+        return ByLatent(torch.where(self.values != 0, self.latents, self.width), self.width)
 
     def times(self, rows: Tensor) -> Tensor:
         """The dense form @ rows."""

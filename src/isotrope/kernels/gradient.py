@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from isotrope.kernels.by_latent import PlacedRows
+
 
 class RowSums(NamedTuple):
     """Row i is the sum of factors[j]·rows[tokens[j]] over j from starts[i] to starts[i + 1]."""
@@ -18,7 +20,7 @@ class RowSums(NamedTuple):
 
 
 class RowGradient:
-    """`values` or `sums`, plus `extra` on some rows, plus `radial` times the weights' own rows."""
+    """`values`, `sums` or `placed`, plus `extra` on some rows, plus `radial` times the weights' own rows."""
 
     def __init__(self, allocate: Callable[[], Tensor], tangent: bool = False) -> None:
         self._allocate = allocate
@@ -27,6 +29,8 @@ class RowGradient:
 
     def reset(self) -> None:
         self.sums: RowSums | None = None
+        self.run_sums: Tensor | None = None  # with `sums` in Triton: of the runs that `ByLatent` cuts
+        self.placed: PlacedRows | None = None
         self.extra: tuple[Tensor, Tensor] | None = None  # distinct row numbers, and what to add there
         self.radial: Tensor | None = None  # [width]
 
@@ -37,6 +41,10 @@ class RowGradient:
         which, extra = self.extra
         places = torch.arange(len(which), device=which.device)
         return which.new_full((width,), -1).index_copy_(0, which, places), extra
+
+    def part(self, rows: slice) -> "RowGradient":
+        """Whose `values` are those rows of this one's."""
+        return RowGradient(lambda: self.values[rows])
 
     @cached_property
     def values(self) -> Tensor:

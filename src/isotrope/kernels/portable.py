@@ -1,14 +1,18 @@
 """The sparse operations in plain PyTorch, for any device. Other back ends override these methods."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
+from isotrope.kernels import update
+from isotrope.kernels.by_latent import ByLatent
 from isotrope.kernels.code import SparseCode
 from isotrope.kernels.gradient import RowGradient
 from isotrope.kernels.matmul import linear
+from isotrope.kernels.update import Terms
 
 
 class FiringStats(NamedTuple):
@@ -24,31 +28,8 @@ def float_keys(floats: Tensor) -> Tensor:
     return floats.view(torch.int16 if floats.dtype == torch.bfloat16 else torch.int32)
 
 
-class AdamScalars(NamedTuple):
-    """The entries of the tensor that back ends take as `scalars`, in order."""
-
-    step_size: Any  # the learning rate over the first moment's bias correction
-    one_minus_beta1: Any
-    one_minus_beta2: Any
-    root_correction: Any  # of the second moment's bias
-    epsilon: Any
-    clip: Any  # the factor that clips the gradient
-
-
-def dense_adam(
-    weights: Tensor, gradient: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, scalars: Tensor
-) -> None:
-    """In place. The gradient is spent."""
-    adam = AdamScalars(*scalars)
-    gradient *= adam.clip
-    exp_avg.lerp_(gradient, adam.one_minus_beta1)
-    exp_avg_sq.lerp_(gradient.square_(), adam.one_minus_beta2)
-    denominator = torch.sqrt(exp_avg_sq, out=gradient).div_(adam.root_correction).add_(adam.epsilon)
-    weights.addcdiv_(exp_avg, denominator.div_(adam.step_size), value=-1)
-
-
 class PortableKernels:
-    """Shapes: x [tokens, d], encoder and decoder [width, d]. Only `positive` waits for the device."""
+    """Shapes: x [tokens, d], encoder and decoder [width, d]. `positive` and `above` wait for the device."""
 
     # Share of firing latents above which dense products beat the sparse kernels.
     dense_above = 0.01
@@ -56,6 +37,8 @@ class PortableKernels:
     chunk_bytes = 2**30
     # Whether a step may be captured as a CUDA graph.
     replays = False
+    # Whether steps keep to shapes that the host knows, so that it need not wait for the device.
+    runs_ahead = True
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -63,6 +46,8 @@ class PortableKernels:
         self.row_dtype = dtype  # of rows that are read at random
         self.code_dtype = dtype  # of dense pre-activations and codes
         self._scratch: dict[str, Tensor] = {}
+        # For matrices whose 16-bit form was asked for: their version when `adam` last wrote that, and it.
+        self._copies = WeakTensorKeyDictionary()
 
     def scratch(self, name: str, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
         """A reused buffer. Fresh tensors this large cost a CPU more in page faults than in arithmetic."""
@@ -76,11 +61,23 @@ class PortableKernels:
 
     def rounded(self, name: str, matrix: Tensor, dtype: torch.dtype) -> Tensor:
         """Valid until the next use of that name."""
-        return (
-            matrix
-            if matrix.dtype == dtype
-            else self.scratch(name, len(matrix), matrix.shape[1], dtype).copy_(matrix)
-        )
+        if matrix.dtype == dtype:
+            return matrix
+        if dtype == torch.bfloat16 and not matrix.is_inference():
+            self._copies.setdefault(matrix, (None, None))
+            if (bfloat16_copy := self._current_copy(matrix)) is not None:
+                return bfloat16_copy
+        return self.scratch(name, len(matrix), matrix.shape[1], dtype).copy_(matrix)
+
+    def _current_copy(self, matrix: Tensor) -> Tensor | None:
+        version, bfloat16_copy = self._copies.get(matrix, (None, None))
+        # PyTorch raises the version when it changes a tensor in place. Numba and Triton do not.
+        return bfloat16_copy if bfloat16_copy is not None and version == matrix._version else None
+
+    def weighted_rows(self, factors: Tensor, matrix: Tensor) -> Tensor:
+        """factors @ matrix, from the copy in 16 bits if there is one."""
+        rows = matrix if (bfloat16_copy := self._current_copy(matrix)) is None else bfloat16_copy
+        return (factors.to(rows.dtype) @ rows).float()
 
     def chunk_rows(self, columns: int) -> int:
         return max(self.chunk_bytes // (columns * self.code_dtype.itemsize) // 16 * 16, 192)
@@ -108,8 +105,8 @@ class PortableKernels:
         values, latents = (torch.cat(parts) for parts in zip(*chunks, strict=True))
         return SparseCode.from_rows(latents, values, len(encoder))
 
-    def positive(self, x: Tensor, encoder: Tensor, bias: Tensor, trimmed: bool = True) -> SparseCode:
-        """All positive pre-activations. An untrimmed code may have a tail that only kernels ignore."""
+    def positive(self, x: Tensor, encoder: Tensor, bias: Tensor) -> SparseCode:
+        """All positive pre-activations."""
         chunks = map(self._positive, self.pre_activations(x, encoder, bias))
         counts, latents, values = (torch.cat(parts) for parts in zip(*chunks, strict=True))
         return SparseCode.from_counts(counts, latents, values, len(encoder))
@@ -118,6 +115,19 @@ class PortableKernels:
         """The pre-activations that exceed their latent's floor."""
         code = self.positive(x, encoder, bias - floors)
         return code.with_values(code.values + code.per_entry(floors))
+
+    def largest(self, x: Tensor, encoder: Tensor, bias: Tensor, count: int) -> SparseCode:
+        """The whole batch's `count` largest pre-activations, as far as they are positive."""
+        parts, done = [], 0
+        for pre in self.pre_activations(x, encoder, bias):
+            own, where = pre.flatten().topk(min(count, pre.numel()), sorted=False)
+            parts.append((own, where + done))
+            done += pre.numel()
+        values, places = (torch.cat(each) for each in zip(*parts, strict=True))
+        if len(values) > count:
+            values, chosen = values.topk(count, sorted=False)
+            places = places[chosen]
+        return SparseCode.from_places(places, values.relu(), len(x), len(encoder))
 
     def _top_k(self, pre: Tensor, k: int) -> tuple[Tensor, Tensor]:
         values, latents = pre.topk(k, sorted=False)
@@ -129,6 +139,11 @@ class PortableKernels:
 
     def decode(self, code: SparseCode, decoder: Tensor) -> Tensor:
         return code.times(decoder)
+
+    def transposed_matmul(self, code: SparseCode, rows: Tensor) -> Tensor:
+        """code.T @ rows."""
+        by_latent = code.by_latent()
+        return by_latent.sums(code.tokens()[by_latent.order], code.values[by_latent.order], rows).whole()
 
     def reconstruct(
         self, code: SparseCode, decoder: Tensor, target: Tensor, weights: Tensor, cost: Tensor
@@ -156,10 +171,16 @@ class PortableKernels:
         d_decoder: RowGradient,
     ) -> FiringStats:
         """Set `d_encoder` to d_pre.T @ x, and `d_decoder` to code.T @ d_output."""
-        by_latent, order = code.transposed()
-        d_decoder.values.copy_(by_latent.times(d_output))
-        d_encoder.values.copy_(by_latent.with_values(d_pre[order]).times(x))
-        return FiringStats(*map(code.per_latent, ((code.values > 0).float(), code.values, d_pre)))
+        by_latent = code.by_latent()
+        tokens = code.tokens()[by_latent.order]
+        self._sum_rows(d_decoder, by_latent, tokens, code.values[by_latent.order], d_output)
+        self._sum_rows(d_encoder, by_latent, tokens, d_pre[by_latent.order], x)
+        return FiringStats(by_latent.starts.diff().float(), *by_latent.totals(code.values, d_pre))
+
+    def _sum_rows(
+        self, into: RowGradient, by_latent: ByLatent, tokens: Tensor, factors: Tensor, rows: Tensor
+    ) -> None:
+        into.placed = by_latent.sums(tokens, factors.to(self.row_dtype), rows.to(self.row_dtype))
 
     def dense_firing(self, code: Tensor, d_pre: Tensor) -> FiringStats:
         """Of [tokens, width] tensors. `d_pre` is spent."""
@@ -168,23 +189,26 @@ class PortableKernels:
 
     def materialise(self, gradient: RowGradient, rows: Tensor) -> Tensor:
         """The whole gradient of the weights `rows`, as a matrix."""
-        if gradient.extra:
-            gradient.values.index_add_(0, *gradient.extra)
-        if gradient.radial is not None:
-            gradient.values.addcmul_(rows, gradient.radial[:, None])
-        if gradient.tangent:
-            gradient.values.addcmul_(torch.linalg.vecdot(gradient.values, rows)[:, None], rows, value=-1)
+        whole = update.summed(rows, Terms.of(gradient, len(rows)))
+        gradient.values = update.projected(rows, whole)[0] if gradient.tangent else whole
         gradient.reset()
         return gradient.values
 
     def squared_norm(self, gradient: RowGradient, rows: Tensor) -> Tensor:
         # Row by row, because one float32 sum over millions of squares loses digits.
-        return self.materialise(gradient, rows).norm(dim=1).square().sum()
+        squares, along = update.measure(rows, Terms.of(gradient, len(rows)), gradient.tangent)
+        if along is not None:
+            gradient.radial = -along if gradient.radial is None else gradient.radial - along
+        return squares.sum()
 
     def adam(
         self, rows: Tensor, gradient: RowGradient, exp_avg: Tensor, exp_avg_sq: Tensor, scalars: Tensor
     ) -> None:
         """Update `rows` and both moments, after `squared_norm`."""
-        dense_adam(rows, gradient.values, exp_avg, exp_avg_sq, scalars)
+        rounds = rows in self._copies and not gradient.tangent
+        bfloat16_copy = update.adam(rows, Terms.of(gradient, len(rows)), exp_avg, exp_avg_sq, scalars, rounds)
+        gradient.reset()
         if gradient.tangent:
-            rows /= rows.norm(dim=1, keepdim=True).clamp_min(1e-12)
+            update.normalise(rows)
+        if rounds:
+            self._copies[rows] = rows._version, bfloat16_copy

@@ -6,15 +6,17 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from isotrope.kernels.code import SparseCode
 from isotrope.kernels.dense import DenseKernels
 from isotrope.kernels.portable import PortableKernels
+from isotrope.kernels.room import EntryRoom
 from isotrope.world import World
 
 # Shares of a guess at a batch's cutoff, above which its winners are looked for until there are enough.
 _FLOORS = 0.9, 0.7, 0.35, 0.0
-# A `SparseCode`, or a [tokens, width] tensor where the kernels are dense.
+# A `SparseCode`, or a `DenseCode` where the kernels are dense.
 Code = Any
 
 
@@ -25,6 +27,7 @@ class ShardedKernels:
     backend: PortableKernels
     _world: World
     own_latents: slice
+    room: EntryRoom
     is_dense: bool = False
 
     @property
@@ -40,25 +43,53 @@ class ShardedKernels:
         """A sum over latents, in place."""
         return self._world.sum(own)
 
+    def _as_code(self, code: SparseCode) -> Code:
+        return self.local.spread(code) if self.is_dense else code
+
     def top_k(self, x: Tensor, encoder: Tensor, bias: Tensor, k: int) -> Code:
         own = self.backend.top_k(x, encoder, bias, min(k, len(encoder)))
-        latents = own.latents.view(len(x), -1)
-        values = self._world.among_largest(own.values.view(len(x), -1), k)
-        return (self.local.spread if self.is_dense else SparseCode.from_rows)(latents, values, len(encoder))
+        return self._as_code(
+            own.with_values(self._world.among_largest(own.values.view(len(x), -1), k).flatten())
+        )
+
+    def positive(self, x: Tensor, encoder: Tensor, bias: Tensor) -> Code:
+        """Only the first of these in a row waits for the device. The code may have padding."""
+        if self.is_dense or not self.backend.runs_ahead:
+            return self.local.positive(x, encoder, bias)
+        if self.room.entries is None:
+            self.room.fit(len((code := self.backend.positive(x, encoder, bias)).values))
+        else:
+            code = self.backend.largest(x, encoder, bias, self.room.entries)
+        self.room.observe(code.values.count_nonzero())
+        return code
+
+    def above(self, x: Tensor, encoder: Tensor, bias: Tensor, floors: Tensor) -> Code:
+        """The same for the pre-activations that exceed their latent's floor."""
+        code = self.positive(x, encoder, bias - floors)
+        return code.with_values((code.values + code.per_entry(floors)).mul_(code.values > 0))
 
     def batch_top_k(
         self, x: Tensor, encoder: Tensor, bias: Tensor, count: int, guess: Tensor
-    ) -> tuple[SparseCode, float]:
+    ) -> tuple[Code, Tensor]:
         """The `count` largest pre-activations of the whole batch, and the least of them."""
+        if self.backend.runs_ahead or self.is_dense:
+            code = self.backend.largest(x, encoder, bias, count)
+        else:
+            code = self._largest_above_floors(x, encoder, bias, count, guess)
+        values = self._world.among_largest(code.values[None], count)[0]
+        least = pad(values.where(values > 0, math.inf), (0, 1), value=math.inf).min()
+        return self._as_code(code.with_values(values)), self._world.least(least).nan_to_num(posinf=0)
+
+    def _largest_above_floors(
+        self, x: Tensor, encoder: Tensor, bias: Tensor, count: int, guess: Tensor
+    ) -> SparseCode:
+        """Quicker where waiting costs nothing, since few entries have to be ranked."""
         for share in _FLOORS:
             code = self.backend.above(x, encoder, bias, (share * guess).expand_as(bias))
             if sum(self._world.gather(len(code.values))) >= count:
                 break
-        values, places = code.values.topk(min(count, len(code.values)), sorted=False)
-        kept = self._world.among_largest(values[None], count)[0] > 0
-        code = code.where(torch.zeros_like(code.values, dtype=torch.bool).scatter_(0, places, kept))
-        least = min(self._world.gather(float(code.values.min()) if len(code.values) else math.inf))
-        return code, least if least < math.inf else 0
+        places = code.values.topk(min(count, len(code.values)), sorted=False).indices
+        return code.where(torch.zeros_like(code.values, dtype=torch.bool).index_fill_(0, places, True))
 
     def decode(self, code: Code, decoder: Tensor) -> Tensor:
         return self.total(self.local.decode(code, decoder))

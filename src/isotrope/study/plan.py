@@ -33,7 +33,17 @@ from isotrope.training.presets import text_options
 MAX_RUNS = 10_000
 _TABLES = "source", "store", "train", "grid", "compare", "tune", "eval"
 _NOT_FOR_EVAL = {"out", "model", "layer", "json", "references", "transfer", "activations"}
-_TEXT_OPTIONS = "data", "split", "text_column", "context", "held_out_tokens", "data_seed", "recipe"
+_TEXT_OPTIONS = (
+    "data",
+    "split",
+    "text_column",
+    "context",
+    "chat_template",
+    "roles",
+    "held_out_tokens",
+    "data_seed",
+    "recipe",
+)
 # For these a list is the value, and only a list of lists is an axis of the grid.
 _LISTS = "data", "snapshots", "log_to", "prefixes", "betas"
 
@@ -260,5 +270,7 @@ def _located(options: dict[str, Any], folder: Path) -> dict[str, Any]:
         return str((folder / expanded(value)).resolve()) if found else value
 
     return options | {
-        key: locate(options[key]) for key in ("data", "tasks", "model", "init") if key in options
+        key: locate(options[key])
+        for key in ("data", "tasks", "model", "init", "chat_template")
+        if key in options
     }

@@ -1,6 +1,8 @@
 """Documents shuffled, split into held-out and training text, and packed into contexts."""
 
+import copy
 import itertools
+import math
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -39,7 +41,10 @@ class Packed(NamedTuple):
 
 
 class Contexts:
-    """Rows of token ids. Each opens with BOS, and BOS stands between documents."""
+    """Rows of token ids. Each opens with BOS, and BOS stands between documents.
+
+    A conversation has a row to itself, with padding after it.
+    """
 
     def __init__(
         self,
@@ -48,7 +53,11 @@ class Contexts:
         length: int,
         held_out_tokens: int | None,
         seed: int,
+        chat_length: int | None = None,
     ) -> None:
+        """`chat_length` takes the place of `length` if the data turns out to hold conversations."""
+        self._chat_length, self.conversations, self.cut_conversations = chat_length, 0, 0
+        self._holds_chats: bool | None = None
         self.documents, self.vocabulary, self.length, self.seed = documents, vocabulary, length, seed
         self.holds_out_ends = False  # of documents, where there are too few to hold out whole ones
         self._longest = max(2048, 8 * length) * CHARACTERS_PER_TOKEN
@@ -71,25 +80,44 @@ class Contexts:
     def _parts(self, document: Piece) -> list[Piece]:
         return beginning_and_end(document) if self.holds_out_ends else [document]
 
-    def held_out(self, length: int) -> Packed:
-        """In the order packed."""
-        return self._stacked(self._packed(self._held_out, length))
+    def held_out(self, length: int | None = None, tokens: float = math.inf) -> Packed:
+        """In the order packed. Text can be packed anew at another length; conversations keep theirs."""
+        other = copy.copy(self)
+        other.length = self.length if self._holds_chats or not length else length
+        text = self if other.length == self.length else other
+        return self._stacked(self.first_rows(text._packed(self._held_out), tokens))
 
-    def unseen(self, rows: int, trained_on: TrainedOn) -> Packed:
-        """Up to that many rows of the text that was not trained on."""
+    def unseen(self, tokens: int, trained_on: TrainedOn) -> Packed:
+        """About that many tokens of the text that was not trained on, or all of it."""
         pieces = filter(trained_on.is_new, self._shuffled(trained_on.unseen, self.seed, epoch=0))
-        found = list(itertools.islice(self._packed(pieces, self.length), rows))
+        found = self.first_rows(self._packed(pieces), tokens)
         if trained_on.met and not found:
             raise InputError(f"all of {self.documents.name} was trained on; give --data other text")
         return self._stacked(found)
 
+    def first_rows(self, rows: Iterator[np.ndarray], tokens: float) -> list[np.ndarray]:
+        """The next ones, until they hold that many tokens. Only packed rows count whole."""
+        taken = []
+        while tokens > 0 and (row := next(rows, None)) is not None:
+            taken.append(row)
+            ids = np.atleast_2d(row)[0]
+            tokens -= (
+                max(((ids >= 0) & (ids != self.vocabulary.padding)).sum(), 1)
+                if self._holds_chats
+                else len(ids)
+            )
+        return taken
+
     def _stacked(self, rows: Iterable[np.ndarray]) -> Packed:
         if not (rows := list(rows)):
-            raise InputError(f"{self.documents.name} holds no text")
+            roles = " or ".join(self.vocabulary.chats.options.roles) if self.conversations else ""
+            raise InputError(
+                f"{self.documents.name} holds no " + (f"turn of the role {roles}" if roles else "text")
+            )
         return Packed(*np.stack(rows, 1))
 
     def training(self, epoch: int) -> Iterator[np.ndarray]:
-        rows = (tokens for tokens, _ in self._packed(self._training_pieces(epoch), self.length))
+        rows = (tokens for tokens, _ in self._packed(self._training_pieces(epoch)))
         return shuffled(rows, BUFFERED_TOKENS, len, np.random.default_rng([self.seed, epoch, 2]))
 
     def _training_pieces(self, epoch: int) -> Iterator[Piece]:
@@ -108,7 +136,13 @@ class Contexts:
     def _shuffled(self, parts: Callable[[Piece], list[Piece]], seed: int, epoch: int) -> Iterator[Piece]:
         pieces = self._pieces(parts, np.random.default_rng([seed, epoch, 0]))
         rng = np.random.default_rng([seed, epoch, 1])
-        return shuffled(pieces, BUFFERED_CHARACTERS, lambda piece: piece.size + 64, rng)
+        pieces = shuffled(pieces, BUFFERED_CHARACTERS, lambda piece: piece.size + 64, rng)
+        sample = list(itertools.islice(pieces, 64))
+        if self._holds_chats is None:
+            chats = (piece.content for piece in sample if isinstance(piece.content, list))
+            self._holds_chats = any(map(self.vocabulary.stands_alone, chats))
+            self.length = self._chat_length if self._holds_chats and self._chat_length else self.length
+        return itertools.chain(sample, pieces)
 
     def _pieces(self, parts: Callable[[Piece], list[Piece]], rng: np.random.Generator) -> Iterator[Piece]:
         def cut(document: Document) -> Iterator[Piece]:
@@ -116,26 +150,40 @@ class Contexts:
 
         return self.documents.read(rng, cut)
 
-    def _packed(self, pieces: Iterable[Piece], length: int) -> Iterator[np.ndarray]:
+    def _packed(self, pieces: Iterable[Piece]) -> Iterator[np.ndarray]:
         """Each is [2, length]: the fields of `Packed`."""
-        opener, room = self.vocabulary.opener, length - 1
+        pieces, opener, rest = iter(pieces), self.vocabulary.padding, np.empty((2, 0), np.int64)
 
         def opened(rows: np.ndarray) -> Iterator[np.ndarray]:
-            rows = rows.reshape(2, -1, room).swapaxes(0, 1)
+            rows = rows.reshape(2, -1, self.length - 1).swapaxes(0, 1)
             return (np.concatenate([[[opener], row[1, :1]], row], 1) for row in rows)
 
-        pieces, rest = iter(pieces), np.empty((2, 0), np.int64)
         while group := list(first(pieces, TOKENISED_AT_ONCE)):
-            ids = self._encode([piece.content for piece in group])
-            tokens = np.concatenate([part for each in ids for part in (each, [opener])])
-            documents = np.repeat([piece.document for piece in group], [len(each) + 1 for each in ids])
-            rest = np.concatenate([rest, [tokens, documents]], 1)
-            filled = rest.shape[1] - rest.shape[1] % room
+            parts = [rest]
+            for piece, ids in zip(group, self._encode([piece.content for piece in group]), strict=True):
+                if self.vocabulary.stands_alone(piece.content):
+                    yield from self._own_rows(piece, ids)
+                else:
+                    parts.append(np.stack([np.append(ids, opener), np.full(len(ids) + 1, piece.document)]))
+            rest = np.concatenate(parts, 1)
+            filled = rest.shape[1] - rest.shape[1] % (self.length - 1)
             yield from opened(rest[:, :filled])
             rest = rest[:, filled:]
         if rest.shape[1] > 1:
             # The last token is BOS, so this pads with it.
-            yield from opened(np.pad(rest, ((0, 0), (0, room - rest.shape[1])), "edge"))
+            yield from opened(np.pad(rest, ((0, 0), (0, self.length - 1 - rest.shape[1])), "edge"))
+
+    def _own_rows(self, piece: Piece, ids: np.ndarray) -> Iterator[np.ndarray]:
+        if isinstance(piece.content, list):
+            # Its end would make no sense without its start.
+            self.conversations += 1
+            self.cut_conversations += len(ids) > self.length
+            ids = ids[: self.length]
+        for start in range(0, len(ids), self.length):
+            row = np.array([[self.vocabulary.padding], [piece.document]]).repeat(self.length, 1)
+            row[0, : len(ids) - start] = own = ids[start : start + self.length]
+            if (own >= 0).any():
+                yield row
 
     def _encode(self, documents: list[Document]) -> list[np.ndarray]:
         if not self._has_checked_ids and any(isinstance(each, np.ndarray) for each in documents):

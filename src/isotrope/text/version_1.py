@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from isotrope.text.documents import Documents
 from isotrope.text.folders import PLAIN_TEXT
 from isotrope.text.pieces import Document, Piece, first, in_pieces, total_size, whole
 from isotrope.text.tables import Row, csv_rows, kind_of, with_column
+from isotrope.text.vocabulary import Vocabulary
 
 _KINDS = ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".npy", *PLAIN_TEXT
 
@@ -62,3 +64,15 @@ class ContextsV1(Contexts):
             return (whole(piece.content) for piece in in_pieces(Piece(document, 0, 0), self._longest))
 
         return self.documents.read(rng, cut, self._longest)
+
+
+class VocabularyV1(Vocabulary):
+    """BOS and EOS are left out even where they mark turns, and conversations are packed like any text."""
+
+    def _special_tokens(self, config: Any) -> tuple[int, list[int]]:
+        named = (getattr(self.tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad"))
+        special = [each for each in named if each is not None]
+        return special[0], special
+
+    def stands_alone(self, document: Document) -> bool:
+        return False

@@ -9,10 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from isotrope.activations.calibration import calibrate_later_blocks
 from isotrope.activations.divergence import loss_sums
 from isotrope.activations.hooked_model import HookedModel
+from isotrope.activations.mixed_precision import later_precisions
 from isotrope.architectures.batch import Downstream
 from isotrope.text.contexts import Contexts
+from isotrope.text.padding import is_special
 from isotrope.text.version_1 import ContextsV1
 from isotrope.training.trainer import Trainer
 from isotrope.world import world
@@ -23,6 +26,12 @@ class EndToEnd:
     hooked: HookedModel
     contexts: Contexts
 
+    def prepare(self, precision: str) -> None:
+        """Loads the whole model, and finds the precision of the blocks that the gradient passes through."""
+        self.hooked.whole()
+        if ladder := later_precisions(self.hooked.device, precision, gradients=True):
+            calibrate_later_blocks(self.hooked, torch.from_numpy(self.contexts.held_out().tokens), ladder)
+
     def steps(self, trainer: Trainer, loss: str) -> Iterator[tuple[Tensor, Downstream]]:
         """The arguments of each `Trainer.step` that is still to come. A batch is whole contexts."""
         recipe, size = trainer.recipe, trainer.recipe.batch_size // self.contexts.length
@@ -30,7 +39,7 @@ class EndToEnd:
             map(self.contexts.training, itertools.count(1 + recipe.first_step))
         )
         special = self.hooked.exclusion.special_ids
-        usable = (row for row in text if np.isin(row, special, invert=True).sum() > 1)
+        usable = (row for row in text if (~is_special(torch.from_numpy(row), special)).sum() > 1)
         rows = itertools.islice(usable, (trainer.steps_done - recipe.steps) * size, None)
         inverse = trainer.space.whitener.inverse.float().to(self.hooked.device)
         for _ in range(trainer.steps_done, recipe.all_steps):
@@ -56,7 +65,7 @@ class EndToEnd:
         """At the whitened error. It is scaled so that the divergence counts as much as the reconstruction."""
         spliced = exact.index_put((kept,), error @ inverse.T, accumulate=True)
         gradient, divergence = torch.zeros_like(spliced), error.new_zeros(())
-        own, size = world().share(len(tokens)), self.hooked.contexts_at_once(tokens.shape[1])
+        own, size = world().share(len(tokens)), max(self.hooked.logit_tokens // tokens.shape[1], 1)
         for start in range(own.start, own.stop, size):
             part = slice(start, min(start + size, own.stop))
             clean = self.hooked.logits(tokens[part], exact[part]).log_softmax(-1)

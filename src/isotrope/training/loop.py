@@ -30,7 +30,7 @@ from isotrope.world import world
 def train_together(
     runs: Sequence[Run], batches: Batches, kernels: dict[str, PortableKernels], closing: EndToEnd | None
 ) -> list[Diverged]:
-    """Train and save each run. One that diverges stops alone. `kernels` are by the option's value."""
+    """Train and save each run. One that diverges stops alone. `kernels` are by name."""
     config, batch = runs[0].config, batches.batch_size
     with ExitStack() as stack:
         fresh = _fresh_trainers([run for run in runs if not run.has_checkpoint()], batches, kernels)
@@ -44,7 +44,7 @@ def train_together(
                 place = fresh.pop(run), batches.first
             else:
                 place = load_checkpoint(
-                    run.checkpoint_folder, run.recipe, run.source.layout, kernels[run.config.kernels]
+                    run.checkpoint_folder, run.recipe, run.source.layout, kernels[run.kernels["name"]]
                 )
             stack.enter_context(run.running(*place))
             # The run alone holds its trainer, so that finishing frees it.
@@ -165,7 +165,7 @@ def _fresh_trainers(
             spaces[key] = world().by_leader(
                 partial(WhitenedSpace.fit, recipe.whitening, layout, *sample, kept)
             )
-        trainers[run] = Trainer(recipe, spaces[key], kernels[run.config.kernels])
+        trainers[run] = Trainer(recipe, spaces[key], kernels[run.kernels["name"]])
         if sae:
             start_from(trainers[run], sae, run.extends and run.extends["state"])
         else:

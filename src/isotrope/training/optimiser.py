@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from isotrope.architectures.parameters import Gradients, Weights
-from isotrope.kernels.portable import AdamScalars, dense_adam
 from isotrope.kernels.sharded import ShardedKernels
+from isotrope.kernels.update import AdamScalars, dense_adam
 from isotrope.recipe import Recipe
 
 

@@ -50,6 +50,7 @@ class Diverged(InputError):
 
 class Run:
     trainer: Trainer  # while it is `running`
+    kernels: dict[str, Any]  # the `name` of its back end, and the `reason` for it
     cursor: Cursor  # of the window that holds its next batch, or of an earlier one
 
     def __init__(
@@ -97,6 +98,7 @@ class Run:
             source=asdict(self.source.provenance),
             model_folder=whereabouts(self.source.provenance.model, config.out),
             recipe=asdict(self.recipe),
+            kernels=self.kernels,
             id=self.folder.record.get("id") or uuid.uuid4().hex,
         )
         self._saved_at = self._began_at = time.monotonic()

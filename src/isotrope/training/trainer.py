@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -14,6 +15,7 @@ from isotrope.errors import InputError
 from isotrope.kernels import PortableKernels, RowGradient
 from isotrope.kernels.dead_latents import MOST_CANDIDATES, DeadLatents
 from isotrope.kernels.matmul import linear
+from isotrope.kernels.room import EntryRoom
 from isotrope.kernels.sharded import ShardedKernels
 from isotrope.recipe import Recipe
 from isotrope.sae import SAE, TopK, Transcoder
@@ -49,7 +51,8 @@ class Trainer:
             self.architecture = architecture_named(recipe.arch)(recipe).to(self.device)
         self.world = world() if self.architecture.gradients else World()
         self.own_latents = self.world.share(recipe.width)
-        self.kernels = ShardedKernels(backend, self.world, self.own_latents)
+        self.kernels = ShardedKernels(backend, self.world, self.own_latents, EntryRoom(self.device))
+        self._by_hand, self._ahead = self.kernels, 1  # the kernels for the present density
         self.per_latent = {"b_enc", *self.architecture.per_latent}
         self.weights = weights = self._zero_weights()
         self.gradients = Gradients(
@@ -64,9 +67,12 @@ class Trainer:
         self.whiten = Whiten(space, self.device, backend.dtype)
         self.squared_error = space.squared_error(self.device, recipe.whitening.loss_whitening)
         self._raw_squared_error = space.squared_error(self.device)
-        # A ReLU batch that takes several products has to wait for the size of each.
-        steady = self.world.size == 1 and recipe.batch_size <= backend.chunk_rows(len(weights.b_enc))
-        captures = backend.replays and self.device.type == "cuda" and steady and self.architecture.gradients
+        captures = (
+            backend.replays
+            and self.device.type == "cuda"
+            and self.world.size == 1
+            and self.architecture.gradients
+        )
         self._replay = Replay(self._launch) if captures else None
 
     def _zero_weights(self) -> Weights:
@@ -106,11 +112,14 @@ class Trainer:
 
     def prepare(self) -> None:
         """Read from the device what the coming steps need to know. `step` calls it when it is due."""
-        ahead = 1 if self.device.type == "cpu" else STEPS_AHEAD
+        ahead = self._ahead
         if self.recipe.aux_weight:
             self.dead.list_candidates(ahead * self.recipe.batch_size)
-        self.architecture.read_device()
+        self._by_hand = self.kernels.at_density(self.architecture.density())
+        self.kernels.room.read()
         self._prepared_until = self.steps_done + ahead
+        # A run changes fastest at its start.
+        self._ahead = 1 if self.device.type == "cpu" else min(2 * ahead, STEPS_AHEAD)
 
     @torch.no_grad()
     def step(self, z: Tensor, downstream: Downstream | None = None) -> None:
@@ -120,7 +129,8 @@ class Trainer:
         self.optimiser.schedule(self.steps_done)
         if self._replay and not downstream:
             key = self.architecture.graph_key(self.steps_done)
-            self._replay(z, None if key is None else (key, self.dead.all_candidates))
+            shapes = self.dead.all_candidates, self._by_hand.is_dense, self.kernels.room.entries
+            self._replay(z, None if key is None else (key, shapes))
         else:
             self._launch(z, downstream)
         self.steps_done += 1
@@ -160,13 +170,16 @@ class Trainer:
     @torch.no_grad()
     def backward_by_hand(self, z: Tensor, downstream: Downstream | None = None) -> tuple[Tensor, Tensor]:
         """The same from the architecture's hand-written gradients."""
-        out, batch, processes = self.gradients, self.batch(z, downstream), self.world.size
+        out, processes = self.gradients, self.world.size
+        batch = replace(self.batch(z, downstream), kernels=self._by_hand)
+        out.encoder.reset()
+        out.decoder.reset()
         output = self.architecture.gradients(batch, out)  # type: ignore[misc]
         # Averaging what differs between the processes by rounding keeps their copies the same.
         torch.div(output.d_output.sum(0), processes, out=out.b_dec)
         if not self.space.layout.transcodes:
             d_projection = out.b_enc if output.d_projection is None else output.d_projection
-            out.b_dec.sub_(d_projection @ batch.encoder)
+            out.b_dec.sub_(self.kernels.backend.weighted_rows(d_projection, batch.encoder))
         self.world.sum(out.b_dec)
         if self.recipe.skip:
             self.world.sum(torch.mm(output.d_output.T, batch.x, out=out.small["skip"]).div_(processes))

@@ -8,7 +8,7 @@ from torch import Tensor
 from isotrope.architectures import ARCHITECTURES, Architecture, architecture_named
 from isotrope.config import WHITENING_OPTIONS, TrainConfig
 from isotrope.errors import InputError
-from isotrope.formats.common import recorded_layer, recorded_model
+from isotrope.formats.common import recorded_input, recorded_layer, recorded_model
 from isotrope.formats.local_models import run_folder
 from isotrope.layout import Layout
 from isotrope.paths import expanded, is_hub_id
@@ -34,12 +34,14 @@ def with_options_of_init(config: TrainConfig, sae: SAE, from_python: bool) -> Tr
         recorded |= {name: run.get(name) for name in ("activations", "transcode", "held_out_tokens")}
     elif not (from_python or config.activations or config.synthetic):
         recorded |= {"layer": recorded_layer(sae), "transcode": sae.layout.transcodes}
+        if config.layer is None:
+            recorded["input_layer"] = recorded_input(sae)
         if config.model is None:
             recorded |= {"model": recorded_model(sae, config.init), "revision": ours.get("revision")}
         if config.recipe != "paper":
             recorded["context"] = ours.get("context")
         if "data" not in given:
-            recorded |= {name: run.get(name) for name in ("split", "text_column")}
+            recorded |= {name: run.get(name) for name in ("split", "text_column", "chat_template", "roles")}
             recorded["data"] = run.get("data") or _hub_data(ours.get("data"), config.init)
     if run.get("data_version") != 1 and not config.synthetic and not config.activations:
         recorded["max_norm_ratio"] = run.get("max_norm_ratio")

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
+import torch
+
 from isotrope.activations.models import ModelFiles
 from isotrope.commands.evaluate import load_tasks
 from isotrope.config import CollectConfig, EvalConfig, TrainConfig
@@ -103,6 +105,8 @@ def _state(job: CollectConfig | TrainConfig) -> str:
 def _size(model: str, revision: str | None) -> tuple[int, int]:
     """Of the residual stream, and of the model in bytes."""
     files = ModelFiles(model, revision)
-    return files.config.get_text_config().hidden_size, 4 * sum(
+    # By the config's type, since the weights may not have been fetched yet.
+    itemsize = (files.stated_dtype or torch.float32).itemsize
+    return files.config.get_text_config().hidden_size, itemsize * sum(
         each.numel() for each in files.skeleton.parameters()
     )

@@ -176,9 +176,7 @@ class Runner:
         if "data" in self.plan.scoring.model_fields_set or run.options.synthetic:
             return None
         _, text = open_model_and_text(run.text)
-        return text.held_out(self.scoring.context).rows(
-            slice(-(-self.scoring.tokens // self.scoring.context))
-        )
+        return text.held_out(self.scoring.context, self.scoring.tokens)
 
     def results(self) -> list[RunResult]:
         return [self._result(run) for run in self.plan.runs if self._is_chosen(run)]

@@ -4,7 +4,6 @@ import numba
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from isotrope.devices import uses_onednn
 from isotrope.kernels.code import SparseCode
@@ -30,21 +29,12 @@ def _keys(floats: Tensor) -> np.ndarray:
 class CpuKernels(PortableKernels):
     # Selection finds a chunk of this size still in the last-level cache.
     chunk_bytes = 2**23
+    runs_ahead = False
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
         self.dense_above = DENSE_ABOVE[dtype]
-        # For weights that `adam` updated: their version then, and their bfloat16 copy.
-        self._copies = WeakTensorKeyDictionary()
         match_threads()
-
-    def rounded(self, name: str, matrix: Tensor, dtype: torch.dtype) -> Tensor:
-        if dtype == torch.bfloat16 and matrix in self._copies:
-            version, bfloat16_copy = self._copies[matrix]
-            # PyTorch raises the version when it changes a tensor in place. Numba does not.
-            if version == matrix._version:
-                return bfloat16_copy
-        return super().rounded(name, matrix, dtype)
 
     def _screens(self, x: Tensor) -> bool:
         return uses_onednn(self.device) and len(x) >= FEWEST_TOKENS[self.dtype] and x.shape[1] >= SHORTEST_ROW
@@ -67,7 +57,7 @@ class CpuKernels(PortableKernels):
             values[unsure], latents[unsure] = again.values.view(-1, k), again.latents.view(-1, k)
         return SparseCode.from_rows(latents, values, len(encoder))
 
-    def positive(self, x: Tensor, encoder: Tensor, bias: Tensor, trimmed: bool = True) -> SparseCode:
+    def positive(self, x: Tensor, encoder: Tensor, bias: Tensor) -> SparseCode:
         if self.dtype != torch.float32 or not self._screens(x):
             return super().positive(x, encoder, bias)
         x, encoder, bias, parts = x.float(), encoder.float(), bias.float(), []
@@ -99,6 +89,9 @@ class CpuKernels(PortableKernels):
         block = block_rows(len(code.values), len(out), rows)
         numba_rows.sparse_matmul(*arrays(code.offsets, code.latents, code.values), rows, out.numpy(), block)
         return out
+
+    def transposed_matmul(self, code: SparseCode, rows: Tensor) -> Tensor:
+        return self.decode(code.transposed(), rows)
 
     def reconstruct(
         self, code: SparseCode, decoder: Tensor, target: Tensor, weights: Tensor, cost: Tensor
@@ -171,14 +164,9 @@ class CpuKernels(PortableKernels):
         self, rows: Tensor, gradient: RowGradient, exp_avg: Tensor, exp_avg_sq: Tensor, scalars: Tensor
     ) -> None:
         bfloat16_copy = torch.empty(0, 0, dtype=torch.bfloat16)
-        if self.row_dtype == torch.bfloat16 and not rows.is_inference():
-            if rows in self._copies:
-                bfloat16_copy = self._copies[rows][1]
-            else:
-                bfloat16_copy = torch.empty_like(rows, dtype=torch.bfloat16)
+        if rows in self._copies:
+            _, old = self._copies[rows]
+            bfloat16_copy = torch.empty_like(rows, dtype=torch.bfloat16) if old is None else old
             self._copies[rows] = rows._version, bfloat16_copy
-        numba_update.adam(
-            *arrays(rows, gradient.values, exp_avg, exp_avg_sq, bfloat16_copy),
-            tuple(scalars.numpy()),
-            gradient.tangent,
-        )
+        matrices = arrays(rows, gradient.values, exp_avg, exp_avg_sq, bfloat16_copy)
+        numba_update.adam(*matrices, tuple(scalars.numpy()), gradient.tangent)

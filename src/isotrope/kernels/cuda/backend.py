@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
+from isotrope.kernels.by_latent import RUN, ByLatent
 from isotrope.kernels.code import SparseCode
 from isotrope.kernels.cuda import triton_rows, triton_select
 from isotrope.kernels.gradient import RowGradient, RowSums
-from isotrope.kernels.portable import FiringStats, PortableKernels, float_keys
+from isotrope.kernels.portable import PortableKernels, float_keys
 
 SCAN_BLOCK = 1024
 
@@ -33,23 +34,16 @@ class TritonKernels(PortableKernels):
         triton_select.top_k[tokens,](float_keys(pre), shortlists, values, latents, width, k, **shape)
         return values, latents
 
-    def _positive(self, pre: Tensor, trimmed: bool = True) -> tuple[Tensor, Tensor, Tensor]:
+    def _positive(self, pre: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         tokens, width = pre.shape
         counts = torch.empty(tokens, dtype=torch.int32, device=self.device)
         triton_select.count_positive[tokens,](float_keys(pre), counts, width, BLOCK=SCAN_BLOCK)
-        # Untrimmed, there is room for every entry, and the host need not learn how many there are.
-        values = torch.empty(int(counts.sum()) + 1 if trimmed else pre.numel() + 1, device=self.device)
+        values = torch.empty(int(counts.sum()) + 1, device=self.device)
         latents = torch.empty_like(values, dtype=torch.int32)
         starts = counts.cumsum(0, dtype=torch.int32) - counts
         shape = {"BITS": 8 * pre.itemsize, "BLOCK": SCAN_BLOCK}
         triton_select.gather_positive[tokens,](float_keys(pre), starts, values, latents, width, **shape)
         return counts, latents[:-1], values[:-1]
-
-    def positive(self, x: Tensor, encoder: Tensor, bias: Tensor, trimmed: bool = True) -> SparseCode:
-        if trimmed or len(x) > self.chunk_rows(len(encoder)):
-            return super().positive(x, encoder, bias)
-        (pre,) = self.pre_activations(x, encoder, bias)
-        return SparseCode.from_counts(*self._positive(pre, trimmed=False), len(encoder))
 
     def _decode(self, code: SparseCode, decoder: Tensor, *loss: Tensor) -> tuple[Tensor, Tensor]:
         tokens, d = len(code.offsets) - 1, decoder.shape[1]
@@ -85,26 +79,17 @@ class TritonKernels(PortableKernels):
         )
         return d_pre
 
-    def gradients(
-        self,
-        code: SparseCode,
-        d_pre: Tensor,
-        x: Tensor,
-        d_output: Tensor,
-        d_encoder: RowGradient,
-        d_decoder: RowGradient,
-    ) -> FiringStats:
-        """Only sorts the entries. The sums are left to `squared_norm` and `adam`."""
-        entries = code.offsets, code.latents, code.values, d_pre
-        counts = torch.zeros(code.width + 1, dtype=torch.int32, device=self.device)
-        activation_sum, d_bias = x.new_zeros(2, code.width)
-        triton_rows.count_by_latent[len(x),](*entries, counts, activation_sum, d_bias, E=128)
-        starts = counts.cumsum(0, dtype=torch.int32) - counts
-        tokens, values, d_values = map(torch.empty_like, (code.latents, code.values, d_pre))
-        triton_rows.bucket_by_latent[len(x),](*entries, starts.clone(), tokens, values, d_values, E=128)
-        d_decoder.sums = RowSums(starts, tokens, values, d_output.contiguous())
-        d_encoder.sums = RowSums(starts, tokens, d_values, x.contiguous())
-        return FiringStats(counts[:-1].float(), activation_sum, d_bias)
+    def _sum_rows(
+        self, into: RowGradient, by_latent: ByLatent, tokens: Tensor, factors: Tensor, rows: Tensor
+    ) -> None:
+        """Only the runs that are cut off. Each latent's first is left to `squared_norm` and `adam`."""
+        d = rows.shape[1]
+        into.sums = RowSums(by_latent.starts, tokens, factors, rows.contiguous())
+        into.run_sums = rows.new_empty(len(tokens) // RUN + 1, d)
+        if len(tokens):
+            triton_rows.sum_runs[-(-len(tokens) // RUN),](
+                *into.sums, by_latent.latents, into.run_sums, by_latent.width, d, RUN=RUN, **_row_shape(d)
+            )
 
     def _per_row(
         self, mode: Any, gradient: RowGradient, rows: Tensor, out: Tensor | None, *adam: Tensor
@@ -112,8 +97,9 @@ class TritonKernels(PortableKernels):
         places, extra = gradient.extra_by_row(len(rows)) or (None, None)
         sums = gradient.sums or (None, None, None, gradient.values)
         triton_rows.row_gradient[len(rows),](
-            rows, *sums, places, extra, gradient.radial, out, *(adam or [None] * 3), rows.shape[1],
-            MODE=mode, TANGENT=gradient.tangent, **_row_shape(rows.shape[1]),
+            rows, *sums, gradient.run_sums, places, extra, gradient.radial,
+            out, *(adam or [None] * 3), rows.shape[1],
+            MODE=mode, TANGENT=gradient.tangent, RUN=RUN, **_row_shape(rows.shape[1]),
         )  # fmt: skip
 
     def materialise(self, gradient: RowGradient, rows: Tensor) -> Tensor:

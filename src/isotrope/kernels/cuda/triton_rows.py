@@ -63,40 +63,23 @@ def reconstruct(
 
 
 @triton.jit
-def count_by_latent(offsets, latents, values, d_pre, counts, activation_sum, d_bias, E: tl.constexpr):
-    token = tl.program_id(0)
-    stop = tl.load(offsets + token + 1)
-    for first in range(tl.load(offsets + token), stop, E):
-        entry = first + tl.arange(0, E)
-        value = tl.load(values + entry, entry < stop, 0.0)
-        latent = tl.load(latents + entry, value > 0, 0)
-        tl.atomic_add(counts + latent, tl.full([E], 1, tl.int32), value > 0, sem="relaxed")
-        tl.atomic_add(activation_sum + latent, value, value > 0, sem="relaxed")
-        tl.atomic_add(d_bias + latent, tl.load(d_pre + entry, value > 0, 0.0), value > 0, sem="relaxed")
-
-
-@triton.jit
-def bucket_by_latent(
-    offsets, latents, values, d_pre, places, tokens, sorted_values, sorted_d_pre, E: tl.constexpr
-):
-    """`places` starts as each latent's first place."""
-    token = tl.program_id(0)
-    stop = tl.load(offsets + token + 1)
-    for first in range(tl.load(offsets + token), stop, E):
-        entry = first + tl.arange(0, E)
-        value = tl.load(values + entry, entry < stop, 0.0)
-        fired = value > 0
-        latent = tl.load(latents + entry, fired, 0)
-        place = tl.atomic_add(places + latent, tl.full([E], 1, tl.int32), fired, sem="relaxed")
-        tl.store(tokens + place, token + tl.zeros([E], tl.int32), fired)
-        tl.store(sorted_values + place, value, fired)
-        tl.store(sorted_d_pre + place, tl.load(d_pre + entry, fired, 0.0), fired)
+def sum_runs(
+    starts, tokens, factors, rows, latents, run_sums, width, d,
+    RUN: tl.constexpr, D: tl.constexpr, E: tl.constexpr,
+):  # fmt: skip
+    """The sum of the run that begins at a multiple of RUN among the sorted entries."""
+    run, lane = tl.program_id(0), tl.arange(0, D)
+    latent = tl.load(latents + run * RUN)
+    stop = tl.minimum(tl.load(starts + latent + 1, latent < width, 0), (run + 1) * RUN)
+    total = _combine(rows, tokens, factors, run * RUN, stop, d, D, E)
+    tl.store(run_sums + run.to(tl.int64) * d + lane, total, lane < d)
 
 
 @triton.jit
 def row_gradient(
-    weights, starts, tokens, factors, rows, extra_places, extra, radial, out, exp_avgs, exp_avg_sqs, scalars,
-    d, MODE: tl.constexpr, TANGENT: tl.constexpr, D: tl.constexpr, E: tl.constexpr,
+    weights, starts, tokens, factors, rows, run_sums, extra_places, extra, radial,
+    out, exp_avgs, exp_avg_sqs, scalars, d,
+    MODE: tl.constexpr, TANGENT: tl.constexpr, RUN: tl.constexpr, D: tl.constexpr, E: tl.constexpr,
 ):  # fmt: skip
     """One latent's gradient, stored, measured or applied. Arguments that do not apply are None.
 
@@ -107,9 +90,11 @@ def row_gradient(
     if starts is None:
         gradient = tl.load(rows + at, inside, 0.0)
     else:
-        gradient = _combine(
-            rows, tokens, factors, tl.load(starts + latent), tl.load(starts + latent + 1), d, D, E
-        )
+        start, stop = tl.load(starts + latent), tl.load(starts + latent + 1)
+        first_cut = tl.cdiv(start, RUN)
+        gradient = _combine(rows, tokens, factors, start, tl.minimum(stop, first_cut * RUN), d, D, E)
+        for run in range(first_cut, tl.cdiv(stop, RUN)):
+            gradient += tl.load(run_sums + (tl.zeros([], tl.int64) + run) * d + lane, inside, 0.0)
     if extra is not None:
         place = tl.load(extra_places + latent)
         gradient += tl.load(extra + place * d + lane, lane < tl.where(place >= 0, d, 0), 0.0)
