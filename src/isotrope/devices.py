@@ -43,6 +43,15 @@ def fast_dtype(device: torch.device, precision: str = "auto") -> torch.dtype:
     return torch.int16 if uses_onednn(device) and has_wide_vnni() else torch.float32
 
 
+def model_dtype(device: torch.device) -> torch.dtype:
+    """As `fast_dtype`, for a model. Its products are all dense, so int16 pays with AVX2 as well."""
+    fast = fast_dtype(device)
+    has_avx2_alone = (
+        uses_onednn(device) and torch.cpu._is_avx2_supported() and not torch.cpu._is_avx512_supported()
+    )
+    return torch.int16 if fast == torch.float32 and has_avx2_alone else fast
+
+
 @cache
 def has_wide_vnni() -> bool:
     """Whether Numba may use AVX-512 VNNI. Its settings can name another processor than this one."""

@@ -64,7 +64,7 @@ def test_unknown_layer(tiny_models, layer, message):
 @pytest.fixture
 def with_bfloat16(monkeypatch):
     """Whether or not this processor is fast at it."""
-    monkeypatch.setattr(mixed_precision, "fast_dtype", lambda _: torch.bfloat16)
+    monkeypatch.setattr(mixed_precision, "model_dtype", lambda _: torch.bfloat16)
 
 
 @pytest.mark.usefixtures("with_bfloat16")

@@ -52,11 +52,11 @@ def test_resumes_to_the_same_store(tmp_path, source, monkeypatch):
 
 
 def test_a_store_continued_on_other_hardware_reports_its_worst_precision(tmp_path, source, monkeypatch):
-    monkeypatch.setattr(mixed_precision, "fast_dtype", lambda _: torch.float32)
+    monkeypatch.setattr(mixed_precision, "model_dtype", lambda _: torch.float32)
     with monkeypatch.context() as patch, pytest.raises(InputError):
         patch.setattr(module, "write_shard", Mock(side_effect=InputError("no space")))
         isotrope.collect(**source, tokens="5k", out=tmp_path)
-    monkeypatch.setattr(mixed_precision, "fast_dtype", lambda _: torch.bfloat16)
+    monkeypatch.setattr(mixed_precision, "model_dtype", lambda _: torch.bfloat16)
     assert isotrope.collect(**source, tokens="5k", out=tmp_path).provenance.precision == "bfloat16"
 
 

@@ -13,7 +13,6 @@ from isotrope.kernels.cpu.fixed_point import FixedPoint, typical_error
 from isotrope.kernels.matmul import linear, packed
 from isotrope.training import space
 
-pytestmark = needs_vnni
 shapes = st.tuples(st.integers(0, 70), st.integers(1, 900), st.integers(1, 200))
 
 
@@ -36,6 +35,7 @@ def test_16_bits_match_float64_at_any_shape_and_scale(shape, layouts):
     assert ((found - a @ b.T).abs() <= 6 * typical).all()
 
 
+@needs_vnni
 @settings(max_examples=30, deadline=None, derandomize=True)
 @given(shapes)
 @example((3, 50, 9001))
@@ -48,6 +48,7 @@ def test_8_bits_are_exact(shape):
     assert torch.equal(found.double(), a.double() @ b.double().T)
 
 
+@needs_vnni
 def test_scales_apply_in_one_order_however_the_loop_was_compiled():
     a, b = torch.randint(0, 128, (2, 100, 64), dtype=torch.int8)
     a_scales, b_scales, bias = torch.rand(3, 100)

@@ -47,6 +47,7 @@ def test_adams_bfloat16_copy_is_pytorchs_and_never_stale():
     gradient = RowGradient(lambda: torch.randn(50, 33))
     # Halfway between two bfloat16 numbers, and left there.
     rows[0], gradient.values[0] = 1 + torch.arange(33) / 256, 0
+    kernels.rounded("weight", rows, torch.bfloat16)
     kernels.adam(rows, gradient, *torch.zeros(2, 50, 33), torch.tensor([0.1, 0.1, 0.1, 1, 1e-8, 1]))
     kept = kernels.rounded("one", rows, torch.bfloat16)
     assert kept is kernels.rounded("another", rows, torch.bfloat16)

@@ -13,7 +13,6 @@ from helpers import (
     activations,
     make_trainer,
     needs_cuda,
-    needs_vnni,
     transcoder_rows,
     triton_marks,
 )
@@ -183,7 +182,6 @@ def test_bfloat16_gradients_are_close(back_end):
         assert relative(ours, expected) < 0.1
 
 
-@needs_vnni
 @pytest.mark.parametrize("back_end", ["numba", "numba dense"])
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_int16_gradients_are_close(back_end, arch):
@@ -266,7 +264,8 @@ def test_without_a_compiler_the_update_runs_as_it_stands(monkeypatch, capsys):
     monkeypatch.setattr(update, "COMPILED_FROM", 0)
     monkeypatch.setattr(update, "_failures", [])
     monkeypatch.setattr(torch._dynamo, "maybe_mark_dynamic", lambda *_: None)
-    monkeypatch.setattr(torch._dynamo.config, "patch", failing)
+    monkeypatch.setattr(torch, "compile", failing)
+    monkeypatch.setattr(update, "measure", update._fused(update.measure.__wrapped__))
     check_steps("portable", 64, 2, k=2)
     assert capsys.readouterr().err.count("no compiler") == 1
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from isotrope.activations.model_parts import is_matrix
 from isotrope.activations.stored_weights import MatmulMode, StoredWeight
-from isotrope.devices import fast_dtype
+from isotrope.devices import model_dtype
 from isotrope.kernels.matmul import linear, packed
 
 
@@ -45,7 +45,7 @@ def reduced_precisions(device: torch.device, option: str) -> list[Precision] | N
     """Those that beat float32 on this device, fastest first; None if --precision forbids them."""
     if option == "float32":
         return None
-    fast = {fast_dtype(device), torch.float16 if device.type != "cpu" else None} - {torch.float32}
+    fast = {model_dtype(device), torch.float16 if device.type != "cpu" else None} - {torch.float32}
     has_tf32 = device.type == "cuda" and torch.bfloat16 in fast
     return [each for each in _REDUCED if (has_tf32 if each.tf32 else each.other in fast)]
 

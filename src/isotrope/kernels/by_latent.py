@@ -1,7 +1,7 @@
 """Sums over each latent's entries that repeat bit for bit, and in which no latent keeps a GPU waiting.
 
 Entries are sorted by latent, and summed in runs of at most `RUN`. A latent's later runs are then added to its
-first. So one that fires on all of 4,096 tokens takes 128 steps in a row, not 4,096. No shape depends on data.
+first. So one that fires on all of 4,096 tokens takes 160 steps in a row, not 4,096. No shape depends on data.
 """
 
 from functools import cached_property
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
-RUN = 64
+RUN = 128
 
 
 class PlacedRows(NamedTuple):

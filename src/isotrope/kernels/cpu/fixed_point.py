@@ -1,6 +1,6 @@
-"""Matrices as integers with a scale for each row, for processors with VNNI but no bfloat16.
+"""Matrices as integers with a scale for each row, for processors without bfloat16.
 
-In 16 bits, products are twice as fast as in float32.
+In 16 bits, products are twice as fast as in float32 with VNNI, and 1.5 times with AVX2.
 """
 
 from collections.abc import Callable

@@ -1,9 +1,10 @@
-"""Numba loops for dense products of 8- and 16-bit integers with AVX-512 VNNI, which PyTorch lacks in 16 bits.
+"""Numba loops for dense products of 16-bit integers, which PyTorch lacks, and with VNNI of 8-bit ones.
 
 A word is 32 bits of one row: two or four integers. A panel holds 16 rows as [words, 16], so that one
 vector has the same word of each. Sums are exact, so thread count changes no bit.
 """
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from numba import prange, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from isotrope.devices import has_wide_vnni
 from isotrope.kernels.cpu.numba_quantise import dequantised
 from isotrope.kernels.cpu.numba_tools import parallel, serial
 
@@ -58,6 +60,49 @@ def _fetch_tile_row(_context: Any, row: Any) -> Any:
     return types.void(row), generate
 
 
+def _multiply_add(builder: Any, kind: Any, total: Any, left: Any, right: Any) -> Any:
+    """To each lane of `total`, the products of the integers in that word of the other two."""
+    if has_wide_vnni():
+        name = "llvm.x86.avx512.vpdp" + ("wssd.512" if kind.dtype == types.int16 else "busd.512")
+        function = cgutils.get_or_insert_function(
+            builder.module, ir.FunctionType(_VECTOR, [_VECTOR] * 3), name
+        )
+        return builder.call(function, [total, left, right])
+    # Spelt out, which LLVM turns into the processor's own instruction for it.
+    halves, words = ir.VectorType(ir.IntType(16), 2 * LANES), ir.VectorType(_WORD, 2 * LANES)
+    products = builder.mul(*(builder.sext(builder.bitcast(each, halves), words) for each in (left, right)))
+    pairs = (
+        builder.shuffle_vector(products, products, _VECTOR(list(range(i, 2 * LANES, 2)))) for i in (0, 1)
+    )
+    return builder.add(total, builder.add(*pairs))
+
+
+def _part_of_tile(builder: Any, kind: Any, rows: range, columns: range, *arguments: Any) -> None:
+    a, b, stride, words, out, width, later = arguments
+    number = words.type
+    sums = {(i, j): cgutils.alloca_once_value(builder, _VECTOR(None)) for i in rows for j in columns}
+    with cgutils.for_range(builder, words) as loop:
+        at = builder.mul(loop.index, number(LANES))
+        panels = {j: builder.gep(b, [builder.add(at, builder.mul(stride, number(j)))]) for j in columns}
+        lanes = builder.gep(a, [at])
+        if has_wide_vnni():
+            for pointer, ahead in (lanes, 16), *((each, 8) for each in panels.values()):
+                _fetch(builder, pointer, number(ahead * LANES), 3)
+            _fetch(builder, later, builder.mul(loop.index, number(LANES // 4)), 2)
+        vectors = {j: builder.load(_vector_at(builder, each), align=4) for j, each in panels.items()}
+        for i in rows:
+            word = builder.load(builder.gep(lanes, [number(i)]))
+            first = builder.insert_element(_VECTOR(None), word, _WORD(0))
+            spread = builder.shuffle_vector(first, first, _VECTOR(None))
+            for j, vector in vectors.items():
+                builder.store(
+                    _multiply_add(builder, kind, builder.load(sums[i, j]), vector, spread), sums[i, j]
+                )
+    for (i, j), total in sums.items():
+        place = _vector_at(builder, out, builder.mul(width, number(i)), number(j * LANES))
+        builder.store(builder.load(total), place, align=4)
+
+
 @intrinsic
 def _tile(
     _context: Any, a: Any, b: Any, _stride: Any, _words: Any, out: Any, _width: Any, later: Any, kind: Any
@@ -66,36 +111,13 @@ def _tile(
 
     Meanwhile a quarter of a panel, from `later` on, is fetched.
     """
-    name = "llvm.x86.avx512.vpdp" + ("wssd.512" if kind.dtype == types.int16 else "busd.512")
+    # AVX2 has a quarter of the registers' room, so it takes the tile in six parts.
+    rows, panels_at_once = (TILE_ROWS, TILE_PANELS) if has_wide_vnni() else (4, 1)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        a, b, stride, words, out, width, later, _ = _pointers(context, builder, signature, arguments)
-        number, function = words.type, ir.FunctionType(_VECTOR, [_VECTOR] * 3)
-        multiply_add = cgutils.get_or_insert_function(builder.module, function, name)
-        sums = {
-            place: cgutils.alloca_once_value(builder, _VECTOR(None))
-            for place in np.ndindex(TILE_ROWS, TILE_PANELS)
-        }
-        with cgutils.for_range(builder, words) as loop:
-            at = builder.mul(loop.index, number(LANES))
-            panels = [
-                builder.gep(b, [builder.add(at, builder.mul(stride, number(j)))]) for j in range(TILE_PANELS)
-            ]
-            lanes = builder.gep(a, [at])
-            for pointer, ahead in (lanes, 16), *((each, 8) for each in panels):
-                _fetch(builder, pointer, number(ahead * LANES), 3)
-            _fetch(builder, later, builder.mul(loop.index, number(LANES // 4)), 2)
-            vectors = [builder.load(_vector_at(builder, each), align=4) for each in panels]
-            for i in range(TILE_ROWS):
-                word = builder.load(builder.gep(lanes, [number(i)]))
-                first = builder.insert_element(_VECTOR(None), word, _WORD(0))
-                spread = builder.shuffle_vector(first, first, _VECTOR(None))
-                for j, vector in enumerate(vectors):
-                    total = builder.call(multiply_add, [builder.load(sums[i, j]), vector, spread])
-                    builder.store(total, sums[i, j])
-        for (i, j), total in sums.items():
-            place = _vector_at(builder, out, builder.mul(width, number(i)), number(j * LANES))
-            builder.store(builder.load(total), place, align=4)
+        pointers = _pointers(context, builder, signature, arguments)[:-1]
+        for j, i in itertools.product(range(0, TILE_PANELS, panels_at_once), range(0, TILE_ROWS, rows)):
+            _part_of_tile(builder, kind, range(i, i + rows), range(j, j + panels_at_once), *pointers)
 
     return types.void(a, b, types.int64, types.int64, out, types.int64, later, kind), generate
 
@@ -109,12 +131,10 @@ def _transpose(_context: Any, rows: Any, _stride: Any, out: Any) -> Any:
         number = stride.type
         places = (_vector_at(builder, rows, builder.mul(stride, number(i))) for i in range(LANES))
         vectors = [builder.load(place, align=4) for place in places]
-        bfloat16_copy = [_VECTOR([start + i // 2 + i % 2 * LANES for i in range(LANES)]) for start in (0, 8)]
+        halves = [_VECTOR([start + i // 2 + i % 2 * LANES for i in range(LANES)]) for start in (0, 8)]
         for _ in range(4):
             vectors = [
-                builder.shuffle_vector(vectors[i], vectors[i + 8], half)
-                for i in range(8)
-                for half in bfloat16_copy
+                builder.shuffle_vector(vectors[i], vectors[i + 8], half) for i in range(8) for half in halves
             ]
         for i, vector in enumerate(vectors):
             builder.store(vector, _vector_at(builder, out, number(i * LANES)), align=4)
