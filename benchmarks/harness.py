@@ -56,7 +56,11 @@ def ask_peer(environment, script, **question):
         variables = (
             os.environ
             | ALLOCATOR
-            | {"PYTHONPATH": str(HERE), "TQDM_DISABLE": "1", "PYTHONWARNINGS": "ignore"}
+            | {
+                "PYTHONPATH": os.pathsep.join(map(str, (HERE, HERE.parent / "tests/formats"))),
+                "TQDM_DISABLE": "1",
+                "PYTHONWARNINGS": "ignore",
+            }
         )
         subprocess.run(
             [python, HERE / "peers" / script, path],

@@ -6,12 +6,17 @@ from typing import Any
 # Imported on first use: torch takes seconds to load, and `isotrope --help` should not wait for it.
 # scripts/write_stubs.py makes __init__.pyi from this, so that editors know every name and option.
 _EXPORTS = {
+    "analysis.attribution": "attribute",
+    "analysis.contrast": "contrast",
+    "analysis.encoding": "encode",
+    "analysis.profiles": "profile",
     "architectures": "Architecture Batch register",
     "commands.browse": "browse",
     "commands.collect": "collect",
     "commands.demo": "demo",
     "commands.evaluate": "evaluate",
     "commands.export": "export",
+    "commands.label": "label",
     "commands.landscape": "landscape",
     "commands.push": "push",
     "commands.report": "report",
@@ -19,7 +24,8 @@ _EXPORTS = {
     "commands.study": "run_study",
     "commands.train": "train train_many",
     "config": "BrowseConfig CollectConfig DemoConfig EvalConfig ExportConfig LandscapeConfig PushConfig "
-    "ReportConfig SpectrumConfig StudyConfig TrainConfig",
+    "ReportConfig SpectrumConfig StudyConfig TrainConfig "
+    "AttributeConfig ContrastConfig EncodeConfig LabelConfig ProfileConfig",
     "errors": "InputError",
     "evaluation.metrics": "Encoded register_metric",
     "formats": "load",
@@ -40,7 +46,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'isotrope' has no attribute '{name}'")
     found = getattr(import_module(f"isotrope.{_HOMES[name]}"), name)
-    if _HOMES[name].startswith("commands.") and not hasattr(found, "__signature__"):
+    if _HOMES[name].startswith(("commands.", "analysis.")) and not hasattr(found, "__signature__"):
         import_module("isotrope.config.signatures").spell_out_options(found)
     return found
 

@@ -5,17 +5,27 @@ from pathlib import Path
 from typing import Any, Literal
 
 from isotrope import architectures as architectures
+from isotrope.analysis.attribution import attribute as attribute
+from isotrope.analysis.contrast import contrast as contrast
+from isotrope.analysis.encoding import encode as encode
+from isotrope.analysis.labels import Labels
+from isotrope.analysis.profiles import profile as profile
 from isotrope.architectures import Architecture as Architecture
 from isotrope.architectures import Batch as Batch
 from isotrope.architectures import register as register
 from isotrope.commands.landscape import LandscapeResult
 from isotrope.commands.study.forecast import Forecast
+from isotrope.config import AttributeConfig as AttributeConfig
 from isotrope.config import BrowseConfig as BrowseConfig
 from isotrope.config import CollectConfig as CollectConfig
+from isotrope.config import ContrastConfig as ContrastConfig
 from isotrope.config import DemoConfig as DemoConfig
+from isotrope.config import EncodeConfig as EncodeConfig
 from isotrope.config import EvalConfig as EvalConfig
 from isotrope.config import ExportConfig as ExportConfig
+from isotrope.config import LabelConfig as LabelConfig
 from isotrope.config import LandscapeConfig as LandscapeConfig
+from isotrope.config import ProfileConfig as ProfileConfig
 from isotrope.config import PushConfig as PushConfig
 from isotrope.config import ReportConfig as ReportConfig
 from isotrope.config import SpectrumConfig as SpectrumConfig
@@ -49,6 +59,7 @@ def browse(
     model: str | PathLike[str] | None = ...,
     layer: int | str | PathLike[str] | None = ...,
     data: Sequence[str | PathLike[str]] | str | PathLike[str] = ...,
+    activations: Any = ...,
     tokens: int | str = ...,
     out: str | PathLike[str] = ...,
     device: str | PathLike[str] = ...,
@@ -64,6 +75,7 @@ def browse(
     max_norm_ratio: float | str | None = ...,
     seed: int | str = ...,
     transfer: bool = ...,
+    labels: Sequence[str | PathLike[str]] | str | PathLike[str] = ...,
 ) -> Path:
     """Write pages for one SAE, or for two side by side, and return the index's path."""
 
@@ -154,6 +166,37 @@ def export(
     format: Literal["saelens", "sparsify", "dictionary_learning"] = ...,
 ) -> Path:
     """The peer's loader gives the same latents and reconstruction."""
+
+def label(
+    sae: SAE | str | PathLike[str],
+    config: LabelConfig | None = ...,
+    /,
+    *,
+    model: str | PathLike[str] | None = ...,
+    layer: int | str | PathLike[str] | None = ...,
+    data: Sequence[str | PathLike[str]] | str | PathLike[str] = ...,
+    activations: Any = ...,
+    tokens: int | str = ...,
+    out: str | PathLike[str] | None = ...,
+    device: str | PathLike[str] = ...,
+    kernels: Literal["auto", "portable", "triton"] = ...,
+    quiet: bool = ...,
+    revision: str | PathLike[str] | None = ...,
+    text_column: str | PathLike[str] | None = ...,
+    split: str | PathLike[str] = ...,
+    context: int | str | None = ...,
+    chat_template: str | PathLike[str] | None = ...,
+    roles: Sequence[str | PathLike[str]] | str | PathLike[str] = ...,
+    precision: Literal["auto", "float32"] = ...,
+    max_norm_ratio: float | str | None = ...,
+    seed: int | str = ...,
+    transfer: bool = ...,
+    latents: Sequence[int | str] | int | str = ...,
+    judge: str | PathLike[str] = ...,
+    endpoint: str | PathLike[str] | None = ...,
+    count: int | str = ...,
+) -> Labels:
+    """Model-written labels, each with its detection score. Nothing leaves this machine without `endpoint`."""
 
 def landscape(
     config: LandscapeConfig | None = ...,

@@ -25,7 +25,7 @@ class Command:
     operand: dict[str, Any] | None = None  # argparse's settings for the positional argument
 
 
-_SAE = {"metavar": "SAE", "help": "A folder, or owner/repository[/folder] on the Hub; ours or a peer's."}
+_SAE = {"metavar": "SAE", "help": "A folder, owner/repository[/folder] on the Hub, or SAELens's release/id."}
 COMMANDS = {
     "demo": Command("demo", config.DemoConfig),
     "collect": Command("collect", config.CollectConfig),
@@ -34,6 +34,7 @@ COMMANDS = {
     "export": Command("export", config.ExportConfig, _SAE),
     "push": Command("push", config.PushConfig, _SAE),
     "browse": Command("browse", config.BrowseConfig, _SAE | {"nargs": "+"}),
+    "label": Command("label", config.LabelConfig, _SAE),
     "study": Command("run_study", config.StudyConfig, {"metavar": "FILE", "help": "The study, in TOML."}),
     "report": Command(
         "report", config.ReportConfig, {"metavar": "RUN", "nargs": "+", "help": "The folder of a run."}
@@ -42,7 +43,7 @@ COMMANDS = {
     "landscape": Command("landscape", config.LandscapeConfig),
 }
 _FOR_MANY_PROCESSES = "collect", "train", "study"
-_WITH_PLUGINS = "train", "eval", "export", "push", "browse", "study"
+_WITH_PLUGINS = "train", "eval", "export", "push", "browse", "label", "study"
 _LAST_GROUPS = config.SyntheticOptions.group, config.Config.group, config.Runtime.group
 
 

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from isotrope.activations.chosen_tokens import ChosenTokens
 from isotrope.activations.exclusion import Exclusion
 from isotrope.activations.hook_points import HookPoint, locate_spans
 from isotrope.activations.hooks import FedTokens, tapped
 from isotrope.activations.model_parts import blocks_path
 from isotrope.activations.proof import proven
 from isotrope.errors import InputError
-from isotrope.formats.common import recorded_input, recorded_layer
+from isotrope.formats.common import input_at, recorded_layer
 from isotrope.sae import SAE
 from isotrope.text.vocabulary import special_ids_of
 
@@ -25,48 +26,72 @@ def splice(
     *,
     ablate: Iterable[int] | None = None,
     steer: Mapping[int, float] | None = None,
+    clamp: Mapping[int, float] | None = None,
+    unit: Any = None,
     edit: Callable[[Tensor], Tensor] | None = None,
+    positions: int | Iterable[int] | slice | None = None,
+    rows: int | Iterable[int] | slice | None = None,
     keep_error: bool | None = None,
     layer: int | str | None = None,
 ) -> Iterator[None]:
     """Within the block, the model's activations at the SAE's layer go through the SAE.
     A transcoder takes the place of its module.
 
-    `ablate` zeroes latents, `steer` adds to them, and `edit` maps [..., width] latents to new ones. With any
-    of these, the reconstruction error is kept by default, so that only the change acts. Tokens that the SAE's
-    training left out pass through unchanged.
+    `ablate` zeroes latents, `steer` adds to them, `clamp` sets them, and `edit` maps [..., width] latents to
+    new ones. With any of these, the reconstruction error is kept by default, so that only the change acts.
+    With a result of `profile` as `unit`, values are multiples of each latent's typical top activation.
+    Only `positions` and `rows` of the batch change, if given, and no token that training left out.
     """
     if keep_error is None:
-        keep_error = any(each is not None for each in (ablate, steer, edit))
+        keep_error = any(each is not None for each in (ablate, steer, clamp, edit))
     ablate = [] if ablate is None else list(ablate)
     if ablate and torch.as_tensor(ablate[0]).dtype == torch.bool:
         raise InputError("ablate takes the numbers of latents, not a mask")
     ablate = list(map(int, ablate))
-    steer = {int(key): value for key, value in (steer or {}).items()}
-    if outside := [each for each in (*ablate, *steer) if not 0 <= each < sae.width]:
+    steer, clamp = ({int(key): value for key, value in (each or {}).items()} for each in (steer, clamp))
+    if outside := [each for each in (*ablate, *steer, *clamp) if not 0 <= each < sae.width]:
         raise InputError(f"there is no latent {outside[0]}; the SAE has {sae.width}")
-    input_layer = recorded_input(sae) if layer is None else None
+    if twice := clamp.keys() & {*ablate, *steer}:
+        raise InputError(f"latent {min(twice)} is clamped, so it cannot be steered or ablated too")
+    values, chosen = _in_units(steer | clamp, unit, sae), ChosenTokens(positions, rows)
+    input_layer = input_at(sae, layer)
     if (layer := recorded_layer(sae) if layer is None else layer) is None:
         raise InputError("this SAE does not name its layer; give layer=")
     points = [
         proven(model, point) for point in locate_spans(model, layer, sae.layout.transcodes, input_layer)
     ]
     factors, shifts = torch.ones_like(sae.b_enc), torch.zeros_like(sae.b_enc)
-    factors[ablate], shifts[list(steer)] = 0, shifts.new_tensor(list(steer.values()))
+    factors[[*ablate, *clamp]], shifts[list(values)] = 0, shifts.new_tensor(list(values.values()))
 
     def change(read: Tensor, x: Tensor) -> Tensor:
         latents = sae.encode(read)
         edited = latents * factors + shifts
         edited = edit(edited) if edit else edited
-        return x + ((edited - latents) @ sae.W_dec).to(x) if keep_error else sae.output(edited, read).to(x)
+        if keep_error:
+            return x + ((edited - latents) @ sae.W_dec * sae.output_scale(read)).to(x)
+        return sae.output(edited, read).to(x)
 
-    with _spliced(model, points, _exclusion(sae, model.config.get_text_config()), change):
+    with _spliced(model, points, _exclusion(sae, model.config.get_text_config()), chosen, change):
         yield
+
+
+def _in_units(values: dict[int, float], unit: Any, sae: SAE) -> dict[int, float]:
+    if unit is None:
+        return values
+    if len(typical := getattr(unit, "typical_top", ())) != sae.width:
+        raise InputError("unit takes what isotrope.profile gave for this SAE")
+    if unknown := [latent for latent in values if not typical[latent] > 0]:
+        raise InputError(f"latent {unknown[0]} did not fire in the profile, so it has no unit")
+    return {latent: value * float(typical[latent]) for latent, value in values.items()}
 
 
 @contextmanager
 def _spliced(
-    model: Any, points: list[HookPoint], exclusion: Exclusion, change: Callable[[Tensor, Tensor], Tensor]
+    model: Any,
+    points: list[HookPoint],
+    exclusion: Exclusion,
+    chosen: ChosenTokens,
+    change: Callable[[Tensor, Tensor], Tensor],
 ) -> Iterator[None]:
     """`change` maps the values at the first point and the last to a new last one, where tokens are kept."""
     blocks, inputs, fired = blocks_path(model), list[Tensor](), False
@@ -84,7 +109,7 @@ def _spliced(
             )
         fired, (kept, _) = True, exclusion.apply(x.detach(), fed.tokens_for(x))
         given = inputs.pop().reshape(*x.shape[:-1], -1) if len(points) > 1 else x
-        return torch.where(kept[..., None], change(given, x), x)
+        return torch.where((kept & chosen.mask_for(x))[..., None], change(given, x), x)
 
     def check_fired(*_: Any) -> None:
         if not fired:
@@ -94,6 +119,7 @@ def _spliced(
         # The module that holds the blocks gets the ids or their embeddings.
         decoder = model.get_submodule(blocks.rpartition(".")[0])
         stack.enter_context(decoder.register_forward_pre_hook(fed.remember, with_kwargs=True))
+        stack.enter_context(decoder.register_forward_pre_hook(chosen.remember, with_kwargs=True))
         stack.enter_context(model.register_forward_hook(check_fired))
         for point in points[:-1]:
             stack.enter_context(tapped(model, blocks, point, read))

@@ -138,6 +138,8 @@ def test_a_transcoder_reads_at_one_point_and_writes_at_another(
         run.sae.metadata = metadata
         with isotrope.splice(model, run.sae):
             torch.testing.assert_close(model(TOKENS).logits, expected, atol=1e-4, rtol=1e-4)
+        with isotrope.splice(model, run.sae, layer=names[1]):
+            torch.testing.assert_close(model(TOKENS).logits, expected, atol=1e-4, rtol=1e-4)
     (scores,) = isotrope.evaluate(
         run.folder, data="sample", metrics="core", tokens=1024, context=32, quiet=True
     )

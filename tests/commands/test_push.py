@@ -5,6 +5,7 @@ from unittest.mock import create_autospec
 import huggingface_hub
 import pytest
 import torch
+from helpers import random_sae
 
 import isotrope
 from isotrope import InputError
@@ -43,3 +44,17 @@ def test_neither_overwrites_nor_publishes_unless_told(hub, trained):
         isotrope.push(trained, repo="me/saes", overwrite=True)
     isotrope.push(trained, repo="me/saes", overwrite=True, public=True)
     assert hub.upload_folder.call_count == 2
+
+
+def test_public_publishes_no_more_than_this_sae(hub, trained):
+    isotrope.push(trained, repo="me/saes/one", public=True)
+    hub.update_repo_settings.assert_called_once_with("me/saes", private=False)
+    assert hub.upload_file.call_args.kwargs["path_in_repo"] == "README.md"
+    with pytest.raises(InputError, match="would publish one"):
+        isotrope.push(trained, repo="me/saes/two", public=True)
+
+
+def test_overwriting_removes_an_old_whitener(hub, trained):
+    isotrope.push(trained, repo="me/saes")
+    isotrope.push(random_sae(), repo="me/saes", overwrite=True)
+    assert hub.upload_folder.call_args.kwargs["delete_patterns"] == "whitener.safetensors"

@@ -1,9 +1,7 @@
 """Files made from each format's definition. benchmarks/formats.py runs the peers' own loaders."""
 
 import json
-import shutil
 
-import huggingface_hub
 import numpy as np
 import pytest
 import torch
@@ -128,29 +126,11 @@ def test_reads_gemma_scope(tmp_path):
     assert sae.metadata == {"model_name": "google/gemma-2-2b", "hook_name": "blocks.12.hook_resid_post"}
 
 
-def test_reads_one_sparsify_sae_from_the_hub(tmp_path, monkeypatch):
-    hub, local = tmp_path / "hub", tmp_path / "local"
-    sparsify(hub / "layers.3"), sparsify(hub / "layers.4"), (hub / "config.json").write_text('{"model": "m"}')
-
-    def download(_repository, name, revision):
-        (local / name).parent.mkdir(parents=True, exist_ok=True)
-        return shutil.copy(hub / name, local / name)
-
-    files = [path.relative_to(hub).as_posix() for path in hub.rglob("*") if path.is_file()]
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: files)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    check(sae := isotrope.load("owner/saes/layers.3"), top(H + b))
-    assert sae.metadata == {"model_name": "m", "hook_name": "blocks.3.hook_resid_post"}
-    assert not (local / "layers.4").exists()
-    with pytest.raises(InputError, match="holds 2 SAEs"):
-        isotrope.load("owner/saes")
-
-
 @pytest.mark.parametrize(
     ("config", "tensors", "message"),
     [
         ({"architecture": "matching_pursuit"}, {}, "matching_pursuit"),
-        ({"normalize_activations": "layer_norm"}, {}, "layer_norm"),
+        ({"normalize_activations": "covariance_whitening"}, {}, "covariance_whitening"),
         ({"normalize_activations": "expected_average_only_in"}, {}, "expected_average_only_in"),
         ({"model_from_pretrained_kwargs": {"center_writing_weights": True}}, {}, "center_writing_weights"),
         ({"architecture": "standard", "k": 3}, {}, "yet has a k"),
@@ -166,7 +146,9 @@ def test_refuses_by_name(tmp_path, config, tensors, message):
         isotrope.load(saelens(tmp_path, config, {"b_enc": b} | tensors))
 
 
-@pytest.mark.parametrize("config", [{"activation": "groupmax"}, {"signed": True}, {"skip_connection": True}])
+@pytest.mark.parametrize(
+    "config", [{"activation": "groupmax"}, {"signed": True}, {"skip_connection": True, "transcode": False}]
+)
 def test_refuses_other_sparsify_coders(tmp_path, config):
     with pytest.raises(InputError, match=next(iter(config))):
         isotrope.load(sparsify(tmp_path, **config))

@@ -18,6 +18,7 @@ from isotrope.config import SourceOptions
 from isotrope.text.chats import ChatOptions
 from isotrope.text.padding import by_length, lengths, token_ids
 from isotrope.text.version_1 import VocabularyV1
+from isotrope.training.trainer import Trainer
 
 CHAT, BASE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-135M"
 
@@ -113,6 +114,46 @@ def test_only_the_assistants_words_and_its_end_of_turn_count(by_assistant, turns
     assert decode(row[row >= 0]) == "".join(f"{turn}<|im_end|>" for turn in turns[1::2])
 
 
+def test_tool_calls_trailing_space_and_parts_belong_to_their_turn(chat_model, tmp_path):
+    calls = "{% for c in m.tool_calls or [] %}[{{ c }}]{% endfor %}"
+    turn = "<|im_start|>{{ m.role }}\n{{ m.content }}" + calls + "<|im_end|>"
+    reply = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    (file := tmp_path / "template.jinja").write_text(
+        "{% for m in messages %}" + turn + "{% endfor %}" + reply
+    )
+    vocabulary = ModelFiles(str(chat_model), chat=ChatOptions(str(file), ("assistant",))).vocabulary
+    messages = conversation("A", None, "B", "See", "C", [{"type": "text", "text": "Done\n"}])
+    messages[1]["tool_calls"] = messages[3]["tool_calls"] = ["f"]
+    (row,) = vocabulary.encode([messages])
+    assert vocabulary.tokenizer.decode(row[row >= 0]) == "[f]<|im_end|>See[f]<|im_end|>Done\n<|im_end|>"
+
+
+def test_a_few_chats_among_texts_stay_whole_and_a_rejected_one_is_left_out(
+    source, corpus, chats, tmp_path, capsys
+):
+    odd = json.dumps({"messages": conversation([{"type": "image"}], "w1")})
+    (data := tmp_path / "mixed.jsonl").write_text(
+        "\n".join([corpus.read_text(), *chats.read_text().splitlines()[:9], odd])
+    )
+    for seed in range(3):
+        opened = ModelSource(
+            SourceOptions(model=source["model"], layer=0, data=data, seed=seed, held_out_tokens=999)
+        )
+        assert opened.contexts.length == 2048
+    list(opened.contexts.training(0))
+    assert "left out: a turn holds something other than text" in capsys.readouterr().err
+
+
+def test_a_closing_step_on_conversations_has_a_whole_batch(source, chats, tmp_path, monkeypatch):
+    real, sizes = Trainer.step, []
+    monkeypatch.setattr(
+        Trainer, "step", lambda trainer, z, *more: sizes.append(len(z)) or real(trainer, z, *more)
+    )
+    options = source | SMALL | {"data": chats, "context": None, "batch_size": 512, "closing_tokens": 1024}
+    isotrope.train(**options, k=4, out=tmp_path / "run")
+    assert min(sizes[-2:]) > 480
+
+
 def test_turns_are_found_where_the_template_rewrites_them(chat_model, tmp_path):
     turn = "{{ m.role }}:\n{{ m.content.split('</think>')[-1] | trim }}<|im_end|>"
     template = "{% for m in messages %}" + turn + "{% endfor %}"
@@ -171,7 +212,7 @@ def test_the_loss_of_padded_conversations_is_that_of_each_alone(tiny_models, cha
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"roles": "robot"}, "no turn of the role robot"),
+        ({"roles": ["user", "robot"]}, "no turn of the role robot"),
         ({"roles": "assistant", "data": "sample"}, "--roles is for conversations"),
         ({"chat_template": "./none.jinja"}, "--chat-template"),
     ],

@@ -22,7 +22,7 @@ def test_gradient_matches_autograd_through_the_stock_model(source, loss, transco
     trainer = make_trainer(opened.held_out(), inputs=32 * transcode, k=4, closing_tokens=64)
     trainer.steps_done = trainer.recipe.steps
     z, downstream = next(EndToEnd(opened.hooked, opened.contexts).steps(trainer, loss))
-    tokens, _, kept = downstream.args[2:5]
+    ((tokens, _, kept),) = downstream.args[2]
     model, rows = (
         transformers.AutoModelForCausalLM.from_pretrained(source["model"]),
         opened.hooked.read(tokens)[kept],

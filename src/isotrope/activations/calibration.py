@@ -10,7 +10,7 @@ from torch import Tensor
 from isotrope.activations.exclusion import Exclusion
 from isotrope.activations.hooked_model import HookedModel
 from isotrope.activations.mixed_precision import FLOAT32, Precision
-from isotrope.text.padding import typical_count
+from isotrope.text.padding import lengths, typical_count
 from isotrope.whitening import Moments, Whitener
 
 # The promise is 3%. The rest is a margin for text unlike the sample.
@@ -61,7 +61,7 @@ def calibrate(
     kept, _ = exclusion.apply(exact, ids, layout)
     exact = exact[kept]
     median = float(layout.targets(exact).norm(dim=1).median())
-    if ladder is None or len(exact) < 2 * layout.columns:
+    if ladder is None or len(exact) < 2 * layout.columns or (exact == exact[0]).all():
         return Calibration(exclusion, median, FLOAT32.name, 0.0, float16_suffices=False)
     whitener = Whitener.pca(Moments.of(exact.split(ROWS_AT_ONCE)))
     for precision in [*ladder, FLOAT32]:
@@ -78,7 +78,8 @@ def calibrate(
 @torch.no_grad()
 def calibrate_later_blocks(hooked: HookedModel, contexts: Tensor, ladder: Sequence[Precision]) -> float:
     """Sets the first precision of `ladder` that keeps the model's predictions. Returns its divergence."""
-    tokens = contexts[: max(DIVERGENCE_TOKENS // contexts.shape[1], 1)].to(hooked.device)
+    tokens = contexts[: max(DIVERGENCE_TOKENS // typical_count(contexts, hooked.files.vocabulary.padding), 1)]
+    tokens = tokens[:, : lengths(tokens, hooked.files.vocabulary.padding).max()].to(hooked.device)
     x = hooked.read(tokens)
     rows = zip(tokens.split(1), hooked.layout.targets(x).split(1), hooked.kept(x, tokens)[0], strict=True)
     sums, count = dict.fromkeys(ladder, 0.0), 0

@@ -15,10 +15,10 @@ from isotrope.activations.hooked_model import HookedModel
 from isotrope.activations.mixed_precision import PRECISIONS, Precision, reduced_precisions
 from isotrope.activations.models import ModelFiles, model_identity
 from isotrope.activations.prefetch import depth_for, prefetched
-from isotrope.activations.source import Chunk, Provenance
+from isotrope.activations.source import Chunk, Origins, Provenance
 from isotrope.activations.version_1 import layer_in_version_1
 from isotrope.config import ModelOptions, SourceOptions
-from isotrope.devices import use_device
+from isotrope.devices import fast_dtype, use_device
 from isotrope.errors import InputError
 from isotrope.fingerprints import fingerprint
 from isotrope.paths import expanded
@@ -27,7 +27,7 @@ from isotrope.resources import check_memory
 from isotrope.text.chats import ChatOptions
 from isotrope.text.contexts import Contexts
 from isotrope.text.documents import Documents
-from isotrope.text.padding import typical_count
+from isotrope.text.padding import token_ids, typical_count
 from isotrope.text.version_1 import ContextsV1, DocumentsV1, VocabularyV1
 from isotrope.world import world
 
@@ -68,6 +68,19 @@ def _layer(files: ModelFiles, options: SourceOptions) -> int | str:
     return layer_in_version_1(files, layer, options.transcode) if options.data_version == 1 else layer
 
 
+def _ladder(device: torch.device, options: SourceOptions) -> list[Precision] | None:
+    ladder = reduced_precisions(device, options.precision)
+    # Format version 1 ran a model in float32 wherever it ran the SAE so.
+    return (
+        []
+        if ladder
+        and options.data_version == 1
+        and device.type == "cpu"
+        and fast_dtype(device) == torch.float32
+        else ladder
+    )
+
+
 def open_model_and_text(options: SourceOptions) -> tuple[HookedModel, Contexts]:
     """The model's weights are not loaded yet, so that mistakes show quickly."""
     if options.model is None or options.layer is None:
@@ -89,6 +102,7 @@ def open_model_and_text(options: SourceOptions) -> tuple[HookedModel, Contexts]:
 
 class ModelSource:
     size: int | None = None
+    keeps_origins = False
 
     def __init__(
         self,
@@ -100,8 +114,8 @@ class ModelSource:
         self.hooked, self.contexts = opened or open_model_and_text(options)
         documents, length = self.contexts.documents, self.contexts.length
         # Shuffled, so that its first rows are a fair sample.
-        held_out = self.contexts.held_out()
         _check_conversations(self.contexts, options)
+        held_out = self.contexts.held_out()
         order = np.random.default_rng(options.seed if options.data_version == 1 else 0)
         self._held_out = held_out.rows(order.permutation(len(held_out.tokens)))
         self._held_out_kept: list[Tensor] = []
@@ -109,7 +123,7 @@ class ModelSource:
             note(
                 f"{documents.name} has too few documents to hold one out, so their last tenths are held out."
             )
-        ladder = reduced_precisions(self.hooked.device, options.precision) if ladder is None else ladder
+        ladder = _ladder(self.hooked.device, options) if ladder is None else ladder
         # All measure, since all have to load the model anyway, and the leader's result holds.
         measure = partial(calibrate, self.hooked, self.held_out_contexts(), options.max_norm_ratio, ladder)
         self.calibration = world().each(measure)[0]
@@ -119,6 +133,7 @@ class ModelSource:
         self.provenance = Provenance(
             model=self.hooked.files.name,
             revision=self.hooked.files.revision,
+            pins_revision=bool(options.revision and self.hooked.files.revision),
             model_content=self.hooked.files.content,
             **_names(self.hooked.points),
             context=length,
@@ -142,14 +157,23 @@ class ModelSource:
 
     def _token_chunks(self, epochs: int | None) -> Iterator[tuple[Tensor, int]]:
         for epoch in itertools.islice(itertools.count(), epochs):
-            rows = self.contexts.training(epoch)
+            rows = self.contexts.training_with_documents(epoch)
             while group := self.contexts.first_rows(rows, self._chunk_tokens):
-                yield torch.from_numpy(np.stack(group)), epoch
+                yield torch.from_numpy(np.stack(group, 1)), epoch
 
-    def _chunk(self, tokens: Tensor, epoch: int) -> Chunk:
-        x = self.hooked.read_rows(tokens)
-        kept, counts = self.hooked.kept(x, tokens[self.hooked.unpadded(tokens)])
-        return Chunk(x[kept], counts, epoch)
+    def _chunk(self, packed: Tensor, epoch: int) -> Chunk:
+        tokens, documents = packed
+        x, unpadded = self.hooked.read_rows(tokens), self.hooked.unpadded(tokens)
+        kept, counts = self.hooked.kept(x, tokens[unpadded])
+        if not self.keeps_origins:
+            return Chunk(x[kept], counts, epoch)
+        positions, places = unpadded.nonzero()[:, 1].int(), kept.nonzero()[:, 0].int().cpu()
+        return Chunk(
+            x[kept],
+            counts,
+            epoch,
+            Origins(token_ids(tokens[unpadded]).int(), positions, documents[unpadded], places),
+        )
 
     def held_out_contexts(self) -> Tensor:
         return torch.from_numpy(self._held_out.tokens)
@@ -187,14 +211,13 @@ def _names(points: list[HookPoint]) -> dict[str, Any]:
 
 
 def _check_conversations(contexts: Contexts, options: SourceOptions) -> None:
-    """By the held-out ones."""
-    if not contexts.conversations and (unused := options.changed("chat_template", "roles")):
+    name = contexts.documents.name
+    if not contexts.roles and (unused := options.changed("chat_template", "roles")):
+        raise InputError(f"{unused[0]} is for conversations, and {name} has no column 'messages'")
+    if unknown := set(options.roles) - contexts.roles:
         raise InputError(
-            f"{unused[0]} is for conversations, and {contexts.documents.name} has no column 'messages'"
+            f"{name} holds no turn of the role {min(unknown)}; it has {', '.join(sorted(contexts.roles)[:9])}"
         )
-    if share := contexts.cut_conversations / max(contexts.conversations, 1):
-        note(f"About {share:.0%} of the conversations lose their ends to --context {contexts.length}.")
-    contexts.cut_conversations = 0
 
 
 def sources_side_by_side(layers: Sequence[SourceOptions]) -> list[ModelSource]:
@@ -204,7 +227,7 @@ def sources_side_by_side(layers: Sequence[SourceOptions]) -> list[ModelSource]:
         hooked,
         *(hooked.beside(_layer(hooked.files, each), each.input_layer) for each in layers[1:]),
     ]
-    ladder = reduced_precisions(hooked.device, layers[0].precision)
+    ladder = _ladder(hooked.device, layers[0])
     while True:
         sources = [
             ModelSource(each, (own, contexts), ladder)

@@ -5,13 +5,15 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from isotrope.activations.model_parts import blocks_path
+from isotrope.activations.model_parts import blocks_path, path_of
 from isotrope.errors import InputError
 
 # SAELens's names within a block.
 RESID_PRE, RESID_MID, RESID_POST = "hook_resid_pre", "hook_resid_mid", "hook_resid_post"
 ATTN_IN, HOOK_Z, ATTN_OUT = "attn.hook_in", "attn.hook_z", "hook_attn_out"
 MLP_IN, MLP_OUT = "mlp.hook_in", "hook_mlp_out"
+# The stream before the MLP, normalised but without the norm's gain. Only a transcoder can read it.
+NORMALISED = "ln2.hook_normalized"
 HOOKS = RESID_PRE, ATTN_IN, HOOK_Z, ATTN_OUT, RESID_MID, MLP_IN, MLP_OUT, RESID_POST
 
 
@@ -25,12 +27,13 @@ class HookPoint:
     hook: str | None = None  # one of `HOOKS`
     scale: float = 1.0
     with_stream: bool = False
+    norm: tuple[bool, float] | None = None  # for `NORMALISED`: whether it centres, and its ε
     producer: str | None = None  # for an input, a module whose output it is
 
     @property
     def name(self) -> str:
         """By which it is found again."""
-        if self.module is None or self.scale != 1 or self.with_stream:
+        if self.module is None or self.scale != 1 or self.with_stream or self.norm:
             return self.hook_name
         return f"{self.module}.input" if self.at_input else self.module
 
@@ -50,8 +53,10 @@ def locate(model: Any, layer: int | str) -> HookPoint:
     blocks = blocks_path(model)
     if isinstance(layer, int):
         return _in_block(model, blocks, layer, RESID_POST)
-    if (named := re.fullmatch(r"blocks\.(\d+)\.(.*hook_.*)", layer)) and named[2] in HOOKS:
+    if (named := re.fullmatch(r"blocks\.(\d+)\.(.*hook_.*)", layer)) and named[2] in (*HOOKS, NORMALISED):
         return _in_block(model, blocks, int(named[1]), named[2])
+    if layer == "hook_embed":
+        return HookPoint(path_of(model, model.get_input_embeddings()), None)
     modules = dict(model.named_modules())
     path = layer if layer in modules else re.sub(r"\.(input|output)$", "", layer)
     # The same text model has a longer path inside a multimodal one.
@@ -83,6 +88,8 @@ def locate_spans(
 ) -> list[HookPoint]:
     """One for each span of a row: what a transcoder reads, and then what is predicted."""
     point = locate(model, layer)
+    if point.hook == NORMALISED:
+        raise InputError(f"'{layer}' cannot be written; only a transcoder can read it, as its --input-layer")
     if not transcode:
         return [point]
     if isinstance(layer, int) or (point.hook == MLP_IN and input_layer is None):

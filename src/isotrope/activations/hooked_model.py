@@ -19,9 +19,9 @@ from isotrope.activations.hooks import (
 )
 from isotrope.activations.mixed_precision import FLOAT32, PRECISIONS, Precision
 from isotrope.activations.model_parts import is_within
-from isotrope.activations.models import ModelFiles
+from isotrope.activations.models import LoadedFiles, ModelFiles
 from isotrope.activations.proof import proven
-from isotrope.activations.resident import ResidentModel
+from isotrope.activations.resident import LoadedModel, ResidentModel
 from isotrope.devices import sent
 from isotrope.errors import InputError
 from isotrope.layout import Layout
@@ -38,7 +38,8 @@ class HookedModel:
         input_layer: int | str | None = None,
     ) -> None:
         """Weights are not loaded before they are needed, which with a warm cache may be never."""
-        self.files, self.device, self.weights = files, device, ResidentModel(files, device)
+        self.files, self.device = files, device
+        self.weights = (LoadedModel if isinstance(files, LoadedFiles) else ResidentModel)(files, device)
         self._asked = locate_spans(files.skeleton, layer, transcode, input_layer)
         self.exclusion, self.precision, self.later_precision = (
             Exclusion(),

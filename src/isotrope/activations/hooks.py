@@ -34,6 +34,11 @@ def module_input(args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     return args[0] if args else keywords.get("hidden_states")
 
 
+def normalised(x: Tensor, centres: bool, epsilon: float) -> Tensor:
+    x = x.float() - centres * x.float().mean(-1, keepdim=True)
+    return x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt()
+
+
 def probe_tokens(model: Any) -> Tensor:
     """A few ordinary ids, in a shape whose rows and positions cannot be mistaken for each other."""
     embedding = model.get_input_embeddings().weight
@@ -91,6 +96,9 @@ def tapped(model: Any, blocks: str, point: HookPoint, change: Callable[[Tensor],
     def changed(x: Any) -> Tensor:
         if not isinstance(x, Tensor) or not x.is_floating_point():
             raise InputError(f"'{point.name}' holds no activations")
+        if point.norm:
+            change(normalised(x, *point.norm))
+            return x
         if point.scale == 1 and not point.with_stream:
             return change(x)
         value = point.scale * x + (stream.pop().reshape(x.shape).to(x.device) if point.with_stream else 0)
@@ -133,6 +141,7 @@ def skipping(blocks: Any, count: int, pattern: Any, x: Tensor) -> Iterator[None]
     The others give NaN, so that a model which still needs them cannot go wrong unseen.
     """
     empty = [None] * len(pattern) if isinstance(pattern, tuple | list) else None
+    x = x.to(first_of(pattern).dtype)
     last, others = with_first(empty, x), with_first(empty, torch.full_like(x, torch.nan))
     with ExitStack() as stack:
         for index, block in enumerate(blocks[:count]):

@@ -185,6 +185,19 @@ class ModelFiles:
         return model.eval().requires_grad_(False)
 
 
+class LoadedFiles(ModelFiles):
+    """Of a model that the user has loaded, and may have changed. So its name proves nothing."""
+
+    revision = content = None
+
+    def __init__(self, model: Any, tokenizer: Any, chat: ChatOptions | None) -> None:
+        self.skeleton, self.config, self.name = model, model.config, model.name_or_path
+        self._revision, self._chat, self._options = None, chat, {"trust_remote_code": False}
+        self.blocks = blocks_path(model)
+        self.depth = len(model.get_submodule(self.blocks))
+        self.tokenizer = tokenizer or (self._tokenizer() if self.name else None)
+
+
 def _is_encoder(config: Any) -> bool:
     return config.is_encoder_decoder or any(
         name.endswith("ForMaskedLM") for name in config.architectures or ()

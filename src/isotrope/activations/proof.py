@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from isotrope.activations import hook_points as names
 from isotrope.activations.hook_points import HookPoint
-from isotrope.activations.hooks import Reached, first_of, module_input, probe_tokens, unhooked
+from isotrope.activations.hooks import Reached, first_of, module_input, normalised, probe_tokens, unhooked
 from isotrope.activations.model_parts import blocks_path, is_within
 from isotrope.errors import InputError
 
@@ -156,12 +156,30 @@ class BlockTrace:
                 point = HookPoint(reader.path, self.block, True, hook, producer=self._producer(reader))
                 points[hook] = point, reader.input
 
+        if names.MLP_IN in points and (unscaled := self._before_the_gain(points[names.MLP_IN][0].producer)):
+            points[names.NORMALISED] = unscaled, None
+
         middle = stream.float() + scale * attention.output.float()  # type: ignore[union-attr]
         inputs = [call.input for call in later if call.input is not None and _alike(call.input, stream)]
         if any(self._gap(x, middle) <= min(1, self._gap(x, stream) / 2) for x in inputs):
             point = replace(points[names.ATTN_OUT][0], hook=names.RESID_MID, with_stream=True)
             points[names.RESID_MID] = point, None
         return points
+
+    def _before_the_gain(self, path: str | None) -> HookPoint | None:
+        """If that module's output is, in each dimension, a straight line in its normalised input."""
+        call = next((call for call in self._calls if call.path == path), None)
+        if call is None or call.input is None or call.output is None or call.has_matrix:
+            return None
+        epsilon = getattr(call.module, "eps", None) or getattr(call.module, "variance_epsilon", 1e-5)
+        output, fits = call.output.float(), {}
+        for centres in False, True:
+            x = normalised(call.input, centres, epsilon)
+            x -= x.mean(0)
+            fitted = x * (x * output).sum(0) / x.square().sum(0) + output.mean(0)
+            fits[centres, epsilon] = self._gap(fitted, output)
+        norm = min(fits, key=fits.__getitem__)
+        return HookPoint(path, self.block, True, names.NORMALISED, norm=norm) if fits[norm] <= 1 else None
 
     def _branches(self) -> tuple[Call, Call, float] | None:
         """Two modules, one after the other, whose outputs times a factor add up to the block's change."""

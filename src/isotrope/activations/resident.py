@@ -157,11 +157,27 @@ class ResidentModel:
         _collect(held - self.held_bytes())
 
 
+class LoadedModel(ResidentModel):
+    """The user's own, which runs as it is."""
+
+    def __init__(self, files: ModelFiles, device: torch.device) -> None:
+        super().__init__(files, device)
+        self.model, self.has_head = files.skeleton, True
+
+    def holding(self, blocks: Collection[int], head: bool = False) -> Any:
+        return self.model
+
+    def use(self, precision: Precision, blocks: int, later: Precision) -> None:
+        pass
+
+
 def _moved(module: nn.Module, device: torch.device) -> nn.Module:
-    """Copied even on the CPU, so that it does not keep the files mapped."""
+    """Parts of mapped files, which cannot be resized, are copied even on the CPU, to let the files go."""
 
     def move(tensor: Tensor) -> Tensor:
-        return tensor if isinstance(tensor, StoredWeight) else tensor.to(device, copy=True)
+        if isinstance(tensor, StoredWeight):
+            return tensor
+        return tensor.to(device, copy=not tensor.untyped_storage().resizable())
 
     return module._apply(move)
 

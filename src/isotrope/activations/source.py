@@ -21,6 +21,7 @@ class Provenance:
 
     model: str | None = None
     revision: str | None = None
+    pins_revision: bool = False  # whether the user chose it
     model_content: str | None = None
     module: str | None = None
     hook_name: str | None = None
@@ -38,10 +39,28 @@ class Provenance:
     synthetic: dict[str, Any] | None = None  # the options and seed of data with known features
 
 
+class Origins(NamedTuple):
+    """The contexts behind some rows, one after another, with the tokens that were left out."""
+
+    tokens: Tensor  # [all tokens] ids
+    positions: Tensor  # in their context
+    documents: Tensor  # keys
+    places: Tensor  # [rows] which of the tokens each row is
+
+    @classmethod
+    def joined(cls, parts: Sequence["Origins"]) -> "Origins":
+        starts = itertools.accumulate((len(part.tokens) for part in parts), initial=0)
+        moved = (
+            part._replace(places=part.places + start) for part, start in zip(parts, starts, strict=False)
+        )
+        return cls(*map(torch.cat, zip(*moved, strict=True)))
+
+
 class Chunk(NamedTuple):
     rows: Tensor  # [n, d] float32, with excluded tokens already left out
     counts: TokenCounts
     epoch: int
+    origins: Origins | None = None
 
 
 class Source(Protocol):
@@ -88,9 +107,9 @@ def shared_chunks(
     own = read(start + ranks.rank, ranks.size, device)
     made: list[Chunk] = []
 
-    def make() -> tuple[torch.Size, TokenCounts, int] | None:
+    def make() -> tuple[torch.Size, TokenCounts, int, Origins | None] | None:
         made[:] = itertools.islice(own, 1)
-        return (made[0].rows.shape, made[0].counts, made[0].epoch) if made else None
+        return (made[0].rows.shape, made[0].counts, made[0].epoch, made[0].origins) if made else None
 
     while True:
         for rank, head in enumerate(ranks.each(make)):

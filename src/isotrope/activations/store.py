@@ -7,17 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from isotrope.activations.arrays import ROW_CHECKSUMS, Blocks, on_disk, row_checksums
+from isotrope.activations.arrays import ROW_CHECKSUMS, Array, Blocks, on_disk, row_checksums
 from isotrope.activations.calibration import to_float16
 from isotrope.activations.exclusion import Exclusion, TokenCounts
-from isotrope.activations.source import Chunk, Provenance
+from isotrope.activations.source import Chunk, Origins, Provenance
 from isotrope.errors import InputError
 from isotrope.fingerprints import sampled_fingerprint
 from isotrope.layout import Layout
 from isotrope.migrations import read_record
 from isotrope.paths import expanded, found_again
 from isotrope.storage import digest, entries_of
-from isotrope.tensor_files import read_notes, read_tensors, write_tensors
+from isotrope.tensor_files import read_notes, read_tensors, tensor_names, write_tensors
 from isotrope.text.held_out import read_document_keys
 
 RECORD = "store.json"
@@ -83,6 +83,15 @@ class Store:
             np.arange(len(self.blocks)), self.seed, start, stride, device
         ):
             yield Chunk(rows, TokenCounts(kept=len(rows)), epoch)
+
+    def shards(self) -> Iterator[tuple[Array, Origins]]:
+        """Each one's rows in the model's order, and their tokens, positions and documents."""
+        for path, array in zip(self._shards, self.blocks.arrays, strict=True):
+            if not set(Origins._fields) <= set(tensor_names(path)):
+                raise InputError(
+                    f"{self.folder} does not keep its rows' tokens; collect it again, or give --data"
+                )
+            yield array, Origins(**read_tensors(path, Origins._fields))
 
     def held_out(self) -> Tensor:
         return self._held_out.read(0, self._held_out.shape[0])

@@ -8,6 +8,10 @@ from isotrope.activations.models import ModelFiles
 def layer_in_version_1(files: ModelFiles, layer: int | str, transcode: bool) -> int | str:
     if transcode and isinstance(layer, int):
         return f"{files.blocks}.{layer}.mlp"
+    if (before := re.fullmatch(r"blocks\.([1-9]\d*)\.hook_resid_pre", str(layer))) and int(
+        before[1]
+    ) < files.depth:
+        return f"{files.blocks}.{int(before[1]) - 1}"
     named = re.fullmatch(r"blocks\.(\d+)\.(mlp\.hook_in|hook_mlp_out|hook_attn_out)", str(layer))
     if not named or int(named[1]) >= files.depth:
         return layer

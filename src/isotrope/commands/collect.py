@@ -10,7 +10,7 @@ from torch import Tensor
 
 from isotrope.activations.exclusion import TokenCounts
 from isotrope.activations.from_model import ModelSource, sources_side_by_side, text_identity
-from isotrope.activations.source import shared_chunks, training_documents
+from isotrope.activations.source import Origins, shared_chunks, training_documents
 from isotrope.activations.store import HELD_OUT, RECORD, Store, shard_path, write_shard
 from isotrope.config import CollectConfig, Runtime
 from isotrope.jobs import JobFolder
@@ -63,7 +63,7 @@ class _Writer:
 
     def __init__(self, folder: JobFolder, source: ModelSource, tokens: int) -> None:
         self.folder, self.source, self.tokens = folder, source, tokens
-        self.as_float16 = source.calibration.float16_suffices
+        self.as_float16, source.keeps_origins = source.calibration.float16_suffices, True
 
     def bytes_missing(self) -> int:
         stored = self.folder.record.get("counts", {}).get("kept", 0)
@@ -88,10 +88,13 @@ class _Writer:
             partial(self.source.chunks, epochs=1), self.chunk, self.source.hooked.device
         )
         self._shard: list[Tensor] = []
+        self._origins: list[Origins] = []
 
     def advance(self) -> None:
         if chunk := next(self._chunks, None):
             self._shard.append(chunk.rows[: self.tokens - self.counts.kept])
+            if origins := chunk.origins:
+                self._origins.append(origins._replace(places=origins.places[: len(self._shard[-1])]))
             self.counts += replace(chunk.counts, kept=len(self._shard[-1]))
             self.chunk += 1
         self.done = not chunk or self.counts.kept == self.tokens
@@ -103,11 +106,14 @@ class _Writer:
             number = self.folder.record["shards"]
             self.folder.world.by_leader(
                 lambda: write_shard(
-                    shard_path(self.folder.path, number), torch.cat(self._shard), self.as_float16
+                    shard_path(self.folder.path, number),
+                    torch.cat(self._shard),
+                    self.as_float16,
+                    **Origins.joined(self._origins)._asdict(),
                 )
             )
             self.folder.update(shards=number + 1, chunks=self.chunk, counts=asdict(self.counts))
-            self._shard = []
+            self._shard, self._origins = [], []
 
 
 def _write(writers: list[_Writer], config: CollectConfig) -> None:

@@ -95,11 +95,18 @@ class SourceSpec:
 
 def end_to_end_for(source: Source, config: TrainConfig) -> EndToEnd:
     """The model and the text behind a source."""
-    if config.batch_size % (context := source.provenance.context or 1):
+    closing = (
+        EndToEnd(source.hooked, source.contexts)
+        if isinstance(source, ModelSource)
+        else _behind(source, config)
+    )
+    if config.batch_size % (context := closing.contexts.length) and not closing.contexts.holds_chats:
         raise InputError(f"--closing-tokens needs a --batch-size of whole contexts, a multiple of {context}")
-    if isinstance(source, ModelSource):
-        (closing := EndToEnd(source.hooked, source.contexts)).prepare(config.precision)
-        return closing
+    closing.prepare(config.precision)
+    return closing
+
+
+def _behind(source: Source, config: TrainConfig) -> EndToEnd:
     if not isinstance(source, Store):
         raise InputError(
             "--closing-tokens needs a model: train from one, or from a folder that collect wrote"
@@ -127,11 +134,11 @@ def end_to_end_for(source: Source, config: TrainConfig) -> EndToEnd:
         hooked, contexts = open_model_and_text(options)
         hooked.exclusion = source.exclusion
         # If the model cannot be had, that should show before the training.
-        (closing := EndToEnd(hooked, contexts)).prepare(config.precision)
+        hooked.front()
     except InputError as error:
         needs = f"--closing-tokens needs the model and the text behind {source.folder}"
         raise InputError(f"{needs}: {error}; if the text has moved, give --data") from None
-    return closing
+    return EndToEnd(hooked, contexts)
 
 
 def _refuse_unused(config: TrainConfig, *names: str) -> None:

@@ -53,6 +53,12 @@ def as_tuple(value: Any) -> Any:
     return tuple(value) if isinstance(value, list | tuple) else (value,)
 
 
+def as_numbers(value: Any) -> Any:
+    """Also from an array, a tensor or a range."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return tuple(value) if isinstance(value, range | set) else as_tuple(value)
+
+
 def one_or_many(value: Any) -> Any:
     return value[0] if isinstance(value, list | tuple) and len(value) == 1 else value
 

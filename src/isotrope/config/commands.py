@@ -5,8 +5,19 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from isotrope.config.base import Config, Count, Folder, Names, Runtime, Seed, as_tuple
-from isotrope.config.sources import ModelOptions
+from isotrope.config.base import (
+    Config,
+    Count,
+    CountOrZero,
+    Folder,
+    Name,
+    Names,
+    Runtime,
+    Seed,
+    as_numbers,
+    as_tuple,
+)
+from isotrope.config.sources import PILE, ModelOptions
 
 OPEN_WEB_TEXT = "Skylion007/openwebtext"
 
@@ -90,11 +101,85 @@ class PushConfig(Config):
     """Replace files that are already there."""
 
 
-class BrowseConfig(UseOptions):
-    """Write pages that show what each latent of an SAE means, or of two side by side."""
+_NOT_AN_OPTION = Field(json_schema_extra={"flag": False})
+
+
+class _OnGivenTexts(UseOptions):
+    """For functions that are given their texts, and read no data set."""
+
+    data: Annotated[Names, _NOT_AN_OPTION] = (PILE,)
+    text_column: Annotated[None, _NOT_AN_OPTION] = None
+    split: Annotated[str, _NOT_AN_OPTION] = "train"
+    context: Annotated[Count, Field(gt=1)] | None = None
+    """The most tokens that the model reads at once, BOS included: 1,024, or 2,048 of a conversation."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if unused := self.changed("data", "split"):
+            raise ValueError(f"{unused[0]} has no effect here, where the texts are given")
+        return self
+
+
+class EncodeConfig(_OnGivenTexts):
+    """Each token's latents."""
+
+    stream: bool = False
+    """Give an iterator of results for a few texts each, and keep nothing."""
+
+
+class ContrastConfig(_OnGivenTexts):
+    """The latents that tell two sets of texts apart."""
+
+    pool: Literal["mean", "max", "last"] = "mean"
+    """How a text's tokens give it one value for each latent."""
+    permutations: Annotated[Count, Field(ge=19, le=1_000_000)] = 999
+    """Random relabellings of the texts. No p can be under 1 / (this + 1)."""
+
+
+class AttributeConfig(_OnGivenTexts):
+    """What each latent adds to a logit."""
+
+    method: Literal["gradient", "integrated"] = "gradient"
+    """Activation times the gradient, or times its mean on the way from no latents and no error to all."""
+    steps: Annotated[Count, Field(le=1024)] = 16
+    """Gradients taken along that way."""
+    checked: CountOrZero = 10
+    """How many of the largest attributions are held against a real ablation."""
+
+
+class ProfileConfig(UseOptions):
+    """What latents fire on."""
 
     tokens: Count = 1_000_000
     """Tokens to read."""
+    activations: Name | None = None
+    """Instead of text: a folder from collect, which spares running the model."""
+    latents: Annotated[tuple[CountOrZero, ...], BeforeValidator(as_numbers)] = ()
+    """Only these."""
+
+
+class LabelConfig(ProfileConfig):
+    """Have a chat model say what latents respond to, and test it on its labels."""
+
+    judge: Name
+    """The chat model: its Hugging Face id or folder, or its name at --endpoint."""
+    endpoint: str | None = None
+    """An OpenAI-compatible API, such as http://localhost:8000/v1, to which excerpts of the text are sent.
+    Its key is read from $ISOTROPE_API_KEY."""
+    count: Count = 100
+    """How many latents to draw at random, without --latents."""
+    out: Folder | None = None
+    """The folder to write, or to continue in."""
+
+    record_name = "labels.json"
+
+
+class BrowseConfig(ProfileConfig):
+    """Write pages that show what each latent of an SAE means, or of two side by side."""
+
+    latents: Annotated[tuple[()], _NOT_AN_OPTION] = ()
+    labels: Names = ()
+    """Folders that label wrote for these SAEs."""
     out: Folder
     """The folder to write."""
 

@@ -25,7 +25,7 @@ from isotrope.sae import SAE
 from isotrope.text.contexts import Packed
 from isotrope.text.documents import Documents
 from isotrope.text.held_out import TrainedOn
-from isotrope.text.padding import lengths, typical_count
+from isotrope.text.padding import counted, lengths, typical_count
 from isotrope.text.pieces import key_of
 
 # SAEBench's batch. Two of its figures depend on it.
@@ -73,8 +73,11 @@ class EvalContext:
     def notes(self, sae: SAE) -> Iterator[str]:
         """On the text of the core figures."""
         if self.trained_on.met:
+            tokens = counted(
+                torch.from_numpy(self.contexts.tokens), self.hooked.files.vocabulary.padding
+            ).sum()
             yield (
-                f"Core figures are from {self.contexts.tokens.size:,} tokens, "
+                f"Core figures are from {int(tokens):,} tokens, "
                 f"without {len(self.trained_on.met):,} documents that were trained on."
             )
         if self._given is None and self._documents.short_name in unrecorded_data(sae):

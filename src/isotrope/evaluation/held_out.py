@@ -130,6 +130,8 @@ def _losses(saes: list[SAE], hooked: HookedModel | str, held_out: HeldOut) -> li
     except InputError as error:
         # The SAEs are trained and saved, whatever becomes of this figure.
         return _losses(saes, str(error), held_out)
+    if np.isnan(losses[0]["ce_loss_without_sae"][0]):
+        return _losses(saes, "no token that counts is followed by another", held_out)
     return [
         {name: float(figures[name][0]) for name in ("ce_loss_score", "ce_loss_increase")}
         for figures in losses

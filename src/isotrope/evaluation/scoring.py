@@ -18,6 +18,7 @@ from isotrope.evaluation.target import sample_contexts
 from isotrope.evaluation.tasks import Task
 from isotrope.progress import note
 from isotrope.sae import SAE
+from isotrope.sae.normalisation import SCALING
 from isotrope.whitening import Moments, Whitener
 
 
@@ -94,6 +95,11 @@ def _add_task_metrics(
         for scores, sae in scored:
             latents = pooled.pop(0) if isinstance(sae, SAE) else sae.pooled(prepared.residual)
             for name in metrics:
+                if name in ("scr", "tpp") and isinstance(sae, SAE) and sae.normalisation in SCALING:
+                    scores.skipped[f"{name} on {scores.name}"] = (
+                        "what a latent adds varies with each token's scale"
+                    )
+                    continue
                 for part, figures in TASK_METRICS[name](prepared, latents):
                     if isinstance(figures, str):
                         scores.skipped[f"{name} on {part}"] = figures

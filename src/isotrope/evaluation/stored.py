@@ -104,7 +104,7 @@ def _on_store(
         raise InputError(_ALL_SEEN)
     for name, sae in saes.items():
         check_layout(sae, name, store.layout, str(store.folder))
-        _check_origin(sae, name, store, config.transfer)
+        check_origin(sae, name, store, config.transfer)
     hooked = model_of(store, next(iter(saes.values())).device) if "core" in metrics else ""
     for name, sae in saes.items():
         rows, documents = (
@@ -125,7 +125,7 @@ def _on_store(
         yield scores
 
 
-def _check_origin(sae: SAE, name: str, store: Store, transfer: bool) -> None:
+def check_origin(sae: SAE, name: str, store: Store, transfer: bool) -> None:
     ours, origin = sae.metadata.get("isotrope", {}), store.provenance
     for key in () if transfer else ("module", "model_content", "revision"):
         if (

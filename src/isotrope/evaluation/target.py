@@ -17,7 +17,14 @@ from isotrope.activations.models import ModelFiles
 from isotrope.config import UseOptions
 from isotrope.errors import InputError, explained
 from isotrope.fingerprints import same_content
-from isotrope.formats.common import hub_id, recorded_input, recorded_layer, recorded_model
+from isotrope.formats.common import (
+    hub_id,
+    input_at,
+    recorded_input,
+    recorded_layer,
+    recorded_model,
+    recorded_revision,
+)
 from isotrope.layout import Layout
 from isotrope.paths import cache_folder, expanded, is_hub_id
 from isotrope.sae import SAE
@@ -105,8 +112,8 @@ def target_of(sae: SAE, name: str, config: UseOptions) -> EvalTarget:
     )
     if own_model and on_hub and not config.transfer and hub_id(model).lower() != own_model.lower():
         raise _other_model(name, own_model, model)
-    revision = config.revision or (ours.get("revision") if own_model == hub_id(model) else None)
-    input_layer = recorded_input(sae) if config.layer is None else None
+    revision = config.revision or (recorded_revision(sae) if own_model == hub_id(model) else None)
+    input_layer = input_at(sae, config.layer)
     # A template in a local file is recorded without its path.
     template = config.chat_template or (
         ours["chat_template"] if is_hub_id(ours.get("chat_template") or "") else None
@@ -158,7 +165,7 @@ def check_compatible(sae: SAE, name: str, hooked: HookedModel, transfer: bool) -
     error = (sae(x) - target).square().sum()
     centred_error = (sae(x - x.mean(1, keepdim=True)) - target + target.mean(1, keepdim=True)).square().sum()
     mostly_centred = target.mean(1).square().sum() * sae.d_out < 0.5 * target.square().sum()
-    if centred_error < 0.9 * error and mostly_centred:
+    if centred_error < 0.9 * error and mostly_centred and not sae.normalisation:
         raise InputError(f"{name} expects activations changed by TransformerLens's center_writing_weights")
     if error > (target - target.mean(0)).square().sum():
         raise InputError(f"{name} does worse than the mean on {place}; add --transfer if that is its place")
@@ -172,6 +179,8 @@ def check_model(sae: SAE, name: str, files: ModelFiles) -> bool:
             if not same_content(recorded, found):
                 raise _other_model(name, f"{own} ({recorded[:8]})", f"{files.name} ({found[:8]})")
             return True
+    if own and Path(own).is_absolute() and Path(own).resolve() == Path(files.name):
+        return True
     # All that is left to go by is the name. A folder may be called as its model is on the Hub.
     if own and Path(hub_id(own)).name.lower() != Path(hub_id(files.name)).name.lower():
         raise _other_model(name, own, files.name)

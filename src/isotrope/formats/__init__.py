@@ -2,101 +2,74 @@
 
 import os
 import re
-from collections.abc import Iterable
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
-import huggingface_hub.constants
 import torch
 
 from isotrope.devices import pick_device
 from isotrope.errors import InputError, explained
-from isotrope.formats import dictionary_learning, gemma_scope, saelens, sparsify
+from isotrope.formats import dictionary_learning, saelens, sparsify
+from isotrope.formats.common import refuse
+from isotrope.formats.hub import fetch
 from isotrope.formats.local_models import find_model, remember_model
+from isotrope.formats.readers import local_weights, reader_of
+from isotrope.formats.releases import listing_of, on_the_hub
 from isotrope.paths import expanded
 from isotrope.sae import SAE, JumpRelu, Relu, TopK
+from isotrope.sae.normalisation import SCALING
 from isotrope.text.held_out import DOCUMENT_KEYS, read_document_keys, write_document_keys
-
-_BY_WEIGHTS = {each.WEIGHTS: each for each in (saelens, sparsify, dictionary_learning, gemma_scope)}
-
 
 _WRITERS = {"saelens": saelens, "sparsify": sparsify, "dictionary_learning": dictionary_learning}
 
 
 def load(
-    source: str | os.PathLike[str], device: str | torch.device = "cpu", revision: str | None = None
+    source: str | os.PathLike[str],
+    device: str | torch.device = "cpu",
+    revision: str | None = None,
+    *,
+    sae_id: str | None = None,
 ) -> SAE:
-    """Open an isotrope, SAELens, sparsify, dictionary_learning or Gemma Scope SAE.
+    """Open an SAE, ours or a published one.
 
-    `source` is a folder, or `owner/repository[/folder]` on the Hugging Face Hub.
+    `source` is a folder or file, `owner/repository[/path]` on the Hub, or SAELens's `release/id`.
+    The last part may be given as `sae_id` instead.
     """
-    path = expanded(source)
-    if path.exists():
-        weights = _local(path)
+    source = source if sae_id in (None, "", ".") else f"{os.fspath(source)}/{sae_id}"
+    if (path := expanded(source)).exists():
+        weights = local_weights(path).absolute()
     elif (
         isinstance(source, str)
-        and re.fullmatch(r"\w[\w.-]*(/[^/]+)+/?", source)
         and not Path(path.parts[0]).exists()
+        and _is_on_hub(named := on_the_hub(source))
     ):
-        weights = _download(source, revision)
+        if unsupported := listing_of(Path(named)).unsupported:
+            raise refuse(source, unsupported)
+        weights = fetch(named, revision)
     else:
         raise InputError(f"no such folder: {source}")
-    with explained(f"{source} is not a valid SAE", TypeError, AttributeError, RuntimeError, ValueError):
-        sae = _BY_WEIGHTS[weights.name].read(weights.parent)
+    reader, listing = reader_of(weights.name), listing_of(weights)
+    assert reader is not None
+    with explained(
+        f"{source} is not a valid SAE", TypeError, AttributeError, RuntimeError, ValueError, KeyError
+    ):
+        sae = reader.read(weights, listing)
+        if listing.model and "isotrope" not in sae.metadata:
+            sae.metadata["model_name"] = listing.model
         find_model(sae, weights.parent)
     if (weights.parent / DOCUMENT_KEYS).exists():
         sae.training_documents = read_document_keys(weights.parent)
     return sae.to(pick_device(str(device)))
 
 
+def _is_on_hub(source: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*(/[^/]+)+/?", source))
+
+
 def write_sae(sae: SAE, folder: Path, format: str = "saelens") -> None:
     if format != "saelens" and type(sae.activation) not in (JumpRelu, Relu, TopK):
         raise InputError(f"{format} cannot hold the activation function of {sae.activation.name}")
+    if format != "saelens" and sae.normalisation in SCALING:
+        raise InputError(f"{format} cannot hold an SAE that scales each token ({sae.normalisation})")
     remember_model(sae)
     write_document_keys(folder, sae.training_documents)
     _WRITERS[format].write(sae, folder)
-
-
-def _local(path: Path) -> Path:
-    if path.is_file():
-        return path if path.name in _BY_WEIGHTS else path.parent / _only_sae([], path)
-    if here := next((path / name for name in _BY_WEIGHTS if (path / name).exists()), None):
-        return here
-    if (path / "run.json").exists():
-        raise InputError(f"{path} is unfinished; run the same train command again to finish it")
-    return path / _only_sae((file.relative_to(path).as_posix() for file in path.rglob("*")), path)
-
-
-def _only_sae(files: Iterable[str], source: object) -> str:
-    found = sorted(file for file in files if PurePosixPath(file).name in _BY_WEIGHTS)
-    if not found:
-        raise InputError(f"{source} holds no SAE: none of {', '.join(_BY_WEIGHTS)} is there")
-    if len(found := [file for file in found if "/" not in file][:1] or found) > 1:
-        examples = ", ".join(str(PurePosixPath(file).parent) for file in found[:3])
-        raise InputError(f"{source} holds {len(found)} SAEs; name one of its folders, such as {examples}")
-    return found[0]
-
-
-def _download(source: str, revision: str | None) -> Path:
-    """Fetch one SAE's files; a repository may hold hundreds."""
-    parts = source.strip("/").split("/")
-    repository, inside = "/".join(parts[:2]), PurePosixPath(*parts[2:])
-    inside = inside.parent if inside.name in _BY_WEIGHTS else inside
-    with explained(f"'{source}' is no local folder, and cannot be fetched from the Hub", Exception):
-        if huggingface_hub.constants.HF_HUB_OFFLINE:
-            return _local(Path(huggingface_hub.snapshot_download(repository, revision=revision), inside))
-        files = list(map(PurePosixPath, huggingface_hub.list_repo_files(repository, revision=revision)))
-        weights = inside / _only_sae(
-            (str(f.relative_to(inside)) for f in files if f.is_relative_to(inside)), source
-        )
-        # sparsify keeps the run's config.json one or two folders up.
-        wanted = {weights.with_name(name) for name in _BY_WEIGHTS[weights.name].FILES}
-        wanted |= {
-            weights.with_name(DOCUMENT_KEYS),
-            *(folder / "config.json" for folder in weights.parents[:3]),
-        }
-        fetched = {
-            f: huggingface_hub.hf_hub_download(repository, str(f), revision=revision)
-            for f in files
-            if f in wanted
-        }
-    return Path(fetched[weights])

@@ -1,12 +1,14 @@
 """What the readers of all formats share."""
 
+import pickle
 import re
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from isotrope.errors import InputError
+from isotrope.errors import InputError, explained
 from isotrope.sae import SAE, JumpRelu, TopK, Transcoder
 from isotrope.sae.activations import Activation
 
@@ -17,6 +19,8 @@ _HUB_IDS = {
     r"(distilgpt2|distillgpt2)": "distilbert/distilgpt2",
     r"(pythia-.*)": r"EleutherAI/\1",
     r"(gemma-.*)": r"google/\1",
+    r"mistral-7b": "mistralai/Mistral-7B-v0.1",
+    r"qwen3-([\d.]+)b": r"Qwen/Qwen3-\1B",
 }
 
 
@@ -41,6 +45,21 @@ def recorded_input(sae: SAE) -> str | None:
         return ours.get("input_module")
     read, written = sae.metadata.get("hook_name"), sae.metadata.get("hook_name_out")
     return read if sae.layout.transcodes and written and read != written else None
+
+
+def input_at(sae: SAE, layer: int | str | None) -> str | None:
+    """The same when a `layer` may be given. One that read its branch's input does so there too."""
+    read, written = recorded_input(sae), recorded_layer(sae)
+    is_own_input = read == f"{written}.input" or str(sae.metadata.get("hook_name")).endswith(".hook_in")
+    blocks = {re.search(r"\.\d+\b|$", str(each))[0] for each in (read, written)}  # type: ignore[index]
+    return None if layer is not None and is_own_input and len(blocks) == 1 else read
+
+
+def recorded_revision(sae: SAE) -> str | None:
+    given = sae.metadata.get("model_from_pretrained_kwargs") or {}
+    # TransformerLens names a checkpoint of Pythia by its step.
+    step = f"step{given['checkpoint_value']}" if given.get("checkpoint_value") is not None else None
+    return sae.metadata.get("isotrope", {}).get("revision") or given.get("revision") or step
 
 
 def recorded_model(sae: SAE, name: object) -> str | None:
@@ -76,7 +95,7 @@ def without_paths(metadata: Any) -> Any:
     return PureWindowsPath(metadata).name if is_path else metadata
 
 
-def refuse(source: Path, what: str) -> InputError:
+def refuse(source: object, what: str) -> InputError:
     return InputError(f"{source} uses {what}, which isotrope cannot represent exactly")
 
 
@@ -85,6 +104,10 @@ class Tensors:
 
     def __init__(self, tensors: dict[str, Any], source: Path) -> None:
         self.left, self.source = dict(tensors), source
+
+    def ignore_the_rest(self) -> None:
+        """For formats whose files hold notes from training too, which their own loaders skip."""
+        self.left.clear()
 
     def take(self, name: str) -> Tensor:
         if not isinstance(tensor := self.left.pop(name, None), Tensor):
@@ -121,6 +144,32 @@ class Tensors:
         if transcodes:
             return Transcoder(activation, W_enc, b_enc, W_dec, b_dec, known, W_skip)
         return SAE(activation, W_enc, b_enc, W_dec, b_dec, known, centres_input)
+
+
+def read_pickled(path: Path) -> dict[str, Any]:
+    # What a damaged pickle raises depends on where the damage is.
+    with explained(f"cannot read {path}", Exception):
+        try:
+            state = torch.load(path, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError:
+            raise InputError(
+                f"{path} is damaged or holds pickled code, which isotrope does not run"
+            ) from None
+    if not isinstance(state, dict):
+        raise InputError(f"{path} does not hold named tensors")
+    return state
+
+
+def for_unscaled_inputs(sae: SAE, scale: float) -> SAE:
+    """In place, from an SAE that was trained on activations times `scale`."""
+    sae.W_enc.mul_(scale)
+    sae.W_dec.div_(scale)
+    sae.b_dec.div_(scale)
+    return sae
+
+
+def mlp_hooks(layer: int | str, reads: str = "mlp.hook_in") -> dict[str, str]:
+    return {"hook_name": f"blocks.{layer}.{reads}", "hook_name_out": f"blocks.{layer}.hook_mlp_out"}
 
 
 def block_of(metadata: dict[str, Any]) -> int | None:

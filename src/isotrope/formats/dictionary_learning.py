@@ -1,25 +1,25 @@
 """dictionary_learning's folders: ae.pt and config.json."""
 
-import pickle
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from isotrope.errors import InputError, explained
-from isotrope.formats.common import Tensors, after_block, block_of, refuse, without_paths
+from isotrope.errors import InputError
+from isotrope.formats.common import Tensors, after_block, block_of, read_pickled, refuse, without_paths
+from isotrope.formats.releases import Listing
 from isotrope.sae import SAE, JumpRelu, Relu, TopK, Transcoder
 from isotrope.sae.activations import gated_as_jumprelu
 from isotrope.storage import read_json, replacing, write_json
 
 WEIGHTS = "ae.pt"
-FILES = "config.json", WEIGHTS
 
 
-def read(folder: Path) -> SAE:
+def read(path: Path, _listing: Listing) -> SAE:
+    folder = path.parent
     config = read_json(folder / "config.json")
     trainer = config.get("trainer", {})
-    tensors = Tensors(_state_dict(folder / WEIGHTS), folder)
+    tensors = Tensors(read_pickled(path), folder)
     take, kind = tensors.take, trainer.get("dict_class")
     metadata = config.get("metadata") or _metadata(trainer, config.get("buffer", {}), folder)
     if kind == "AutoEncoder":
@@ -63,20 +63,6 @@ def read(folder: Path) -> SAE:
     if threshold < 0:
         raise refuse(folder, "BatchTopK without a stored threshold")
     return tensors.sae(JumpRelu(torch.full_like(weights[1], threshold)), *weights, metadata)
-
-
-def _state_dict(path: Path) -> dict[str, Any]:
-    # What a damaged pickle raises depends on where the damage is.
-    with explained(f"cannot read {path}", Exception):
-        try:
-            state = torch.load(path, map_location="cpu", weights_only=True)
-        except pickle.UnpicklingError:
-            raise InputError(
-                f"{path} is damaged or holds pickled code, which isotrope does not run"
-            ) from None
-    if not isinstance(state, dict):
-        raise InputError(f"{path} does not hold named tensors")
-    return state
 
 
 def _metadata(trainer: dict[str, Any], buffer: dict[str, Any], folder: Path) -> dict[str, Any]:

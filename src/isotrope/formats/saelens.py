@@ -12,10 +12,13 @@ from torch import Tensor
 from isotrope.activations.source import Provenance
 from isotrope.architectures import Architecture, architecture_named
 from isotrope.errors import InputError, explained
-from isotrope.formats.common import Tensors, refuse, without_paths
+from isotrope.formats.common import Tensors, for_unscaled_inputs, refuse, without_paths
+from isotrope.formats.processing import undo_processing
+from isotrope.formats.releases import Listing
 from isotrope.recipe import Recipe
 from isotrope.sae import SAE, JumpRelu, Relu, TopK, Transcoder
 from isotrope.sae.activations import Activation, gated_as_jumprelu
+from isotrope.sae.normalisation import SCALING
 from isotrope.storage import check_version, entries_of, read_json, stamped, write_json
 from isotrope.tensor_files import read_tensors, write_tensors
 from isotrope.whitening import Whitener
@@ -27,11 +30,13 @@ _INPUT = "input."
 _OWN = "isotrope:"
 # In the order in which they are written.
 FILES = WHITENER, "cfg.json", WEIGHTS
+
 # Without a version of 6 or more, SAELens discards the metadata.
 SAELENS_VERSION = "6.0.0"
 _OLD_METADATA = (
     "model_name",
     "hook_name",
+    "hook_name_out",
     "hook_head_index",
     "context_size",
     "prepend_bos",
@@ -54,7 +59,9 @@ def describe(provenance: Provenance, exclusion: dict[str, Any]) -> dict[str, Any
         "model_name": provenance.model.removeprefix("openai-community/"),
         "model_class_name": "TransformerBridge" if has_hook_names else "AutoModelForCausalLM",
         **hooks,
-        "hf_hook_name": provenance.module,
+        "hf_hook_name": provenance.input_module or provenance.module,
+        **({"hf_hook_name_out": provenance.module} if provenance.input_module else {}),
+        "model_from_pretrained_kwargs": {"revision": provenance.revision} if provenance.pins_revision else {},
         "context_size": provenance.context,
         "dataset_path": provenance.data,
         "prepend_bos": True,
@@ -76,12 +83,13 @@ def write(sae: SAE, folder: Path) -> None:
         "dtype": "float32",
         "device": "cpu",
         "apply_b_dec_to_input": sae.centres_input,
-        "normalize_activations": "none",
-        "reshape_activations": "none",
+        "normalize_activations": sae.normalisation if sae.normalisation in SCALING else "none",
+        "reshape_activations": "hook_z" if str(sae.metadata.get("hook_name")).endswith("hook_z") else "none",
         "metadata": {"sae_lens_version": SAELENS_VERSION} | without_paths(sae.metadata),
     }
     if isinstance(sae.activation, TopK):
-        config |= {"k": sae.activation.k, "rescale_acts_by_decoder_norm": False}
+        # With unit rows it changes nothing, and SAEDashboard stops without it.
+        config |= {"k": sae.activation.k, "rescale_acts_by_decoder_norm": _has_unit_rows(sae)}
     if isinstance(sae.activation, JumpRelu):
         tensors |= {"threshold": sae.activation.threshold}
     whiteners = sae.whitener.tensors() if sae.whitener else {}
@@ -103,13 +111,20 @@ def write(sae: SAE, folder: Path) -> None:
     write_tensors(folder / WEIGHTS, tensors)
 
 
-def read(folder: Path) -> SAE:
-    config, tensors = read_json(folder / "cfg.json"), Tensors(read_tensors(folder / WEIGHTS), folder)
+def _has_unit_rows(sae: SAE) -> bool:
+    return bool(((sae.W_dec.norm(dim=1) - 1).abs() < 2e-6).all())
+
+
+def read(path: Path, listing: Listing) -> SAE:
+    folder = path.parent
+    config, tensors = read_json(folder / "cfg.json"), Tensors(read_tensors(path), folder)
     metadata: dict[str, Any] = config.get("metadata") or {"hook_name": config.get("hook_point")} | {
         key: config[key] for key in _OLD_METADATA if key in config
     }
     check_version(metadata.get("isotrope", {}), folder)
-    _check_supported(config, metadata, folder)
+    listing = Listing() if "isotrope" in metadata else listing
+    if listing.processing:
+        metadata["model_from_pretrained_kwargs"] = listing.processing
     architecture = _architecture(config, folder)
     transcoder = re.fullmatch(r"(?:(topk|jumprelu)_)?(skip_)?transcoder", architecture)
     transcodes, skips = bool(transcoder), bool(transcoder and transcoder[2])
@@ -126,8 +141,10 @@ def read(folder: Path) -> SAE:
     sae = tensors.sae(activation, *weights, metadata, centres, transcodes, W_skip)
     if (config.get("d_in", sae.d_in), config.get("d_sae") or sae.width) != (sae.d_in, sae.width):
         raise InputError(f"the sizes in {folder / 'cfg.json'} are not those of its tensors")
-    if architecture == "topk" and config.get("rescale_acts_by_decoder_norm"):
+    if architecture == "topk" and config.get("rescale_acts_by_decoder_norm") and not _has_unit_rows(sae):
         sae.rescale_(sae.W_dec.norm(dim=1))
+    _normalise(sae, config, listing, folder)
+    undo_processing(sae, folder)
     if (folder / WHITENER).exists():
         with explained(f"{folder / WHITENER} is not a whitener", KeyError):
             sae.whitener = Whitener.from_tensors(saved := read_tensors(folder / WHITENER))
@@ -139,6 +156,8 @@ def read(folder: Path) -> SAE:
 def _architecture(config: dict[str, Any], folder: Path) -> str:
     """Files from before SAELens 6 name TopK as an activation function."""
     function = config.get("activation_fn_str") or config.get("activation_fn") or "relu"
+    if (config.get("activation_fn_kwargs") or {}).get("signed"):
+        raise refuse(folder, "a signed TopK")
     if function not in ("relu", "topk"):
         raise refuse(folder, f"the activation function '{function}'")
     architecture = config.get("architecture", "standard")
@@ -176,9 +195,14 @@ def _encoder(
     return activation, tensors.take("W_enc"), tensors.take("b_enc")
 
 
-def _check_supported(config: dict[str, Any], metadata: dict[str, Any], folder: Path) -> None:
-    for key in "normalize_activations", "reshape_activations":
-        if config.get(key) not in (None, False, "none"):
-            raise refuse(folder, f"{key} = {config[key]}")
-    if (metadata.get("model_from_pretrained_kwargs") or {}).get("center_writing_weights"):
-        raise refuse(folder, "activations changed by TransformerLens's center_writing_weights")
+def _normalise(sae: SAE, config: dict[str, Any], listing: Listing, folder: Path) -> None:
+    if config.get("reshape_activations") not in (None, "none", "hook_z"):
+        raise refuse(folder, f"reshape_activations = {config['reshape_activations']}")
+    kind = listing.normalisation or config.get("normalize_activations") or "none"
+    kind = "expected_average_only_in" if kind is True else kind
+    if kind in SCALING and not sae.layout.transcodes:
+        sae.normalisation = kind
+    elif kind == "expected_average_only_in" and listing.scale and not sae.layout.transcodes:
+        for_unscaled_inputs(sae, listing.scale)
+    elif kind != "none":
+        raise refuse(folder, f"normalize_activations = {kind}")

@@ -6,6 +6,7 @@ from typing import Any
 
 from isotrope.errors import InputError
 from isotrope.formats.common import Tensors, after_block, refuse, without_paths
+from isotrope.formats.releases import Listing
 from isotrope.sae import SAE, JumpRelu, Relu, TopK, Transcoder
 from isotrope.storage import read_json, write_json
 from isotrope.tensor_files import read_tensors, write_tensors
@@ -13,42 +14,43 @@ from isotrope.tensor_files import read_tensors, write_tensors
 WEIGHTS = "sae.safetensors"
 # sparsify has no place for the model and layer, and warns of unknown keys.
 METADATA = "isotrope.json"
-FILES = "cfg.json", WEIGHTS, METADATA
 
 
-def read(folder: Path) -> SAE:
-    config, tensors = read_json(folder / "cfg.json"), Tensors(read_tensors(folder / WEIGHTS), folder)
+def read(weights: Path, _listing: Listing) -> SAE:
+    folder = weights.parent
+    config, tensors = read_json(folder / "cfg.json"), Tensors(read_tensors(weights), folder)
     if config.get("activation", "topk") != "topk":
         raise refuse(folder, f"the activation '{config['activation']}'")
-    transcodes, skips = bool(config.get("transcode")), config.get("skip_connection")
     if config.get("signed"):
         raise refuse(folder, "signed")
+    place = folder.parent if re.fullmatch(r"seed\d+", folder.name) else folder
+    run = read_json(path) if (path := place.parent / "config.json").exists() else {}
+    skips = config.get("skip_connection")
+    # Until February 2025 only the run's config said so, and a transcoder took b_dec from its input too.
+    is_older_transcoder = "transcode" not in config and bool(run.get("transcode", skips))
+    transcodes = bool(config.get("transcode")) or is_older_transcoder
     if skips and not transcodes:
         raise refuse(folder, "skip_connection without transcode")
-    b_enc, k = tensors.take("encoder.bias"), config.get("k", 32)
-    activation = Relu() if k == len(b_enc) else TopK(k)
-    metadata = (
-        read_json(path) if (path := folder / METADATA).exists() else _from_surroundings(folder.absolute())
-    )
+    W_enc, b_enc, W_dec, b_dec = map(tensors.take, ("encoder.weight", "encoder.bias", "W_dec", "b_dec"))
+    if is_older_transcoder:
+        b_enc -= (W_enc.double() @ b_dec.double()).float()
+    activation = Relu() if (k := config.get("k", 32)) == len(b_enc) else TopK(k)
+    metadata = read_json(path) if (path := folder / METADATA).exists() else _from_surroundings(place, run)
+    W_skip = tensors.take("W_skip") if skips else None
     return tensors.sae(
-        activation,
-        tensors.take("encoder.weight").t(),
-        b_enc,
-        tensors.take("W_dec"),
-        tensors.take("b_dec"),
-        metadata,
-        transcodes=transcodes,
-        W_skip=tensors.take("W_skip") if skips else None,
+        activation, W_enc.t(), b_enc, W_dec, b_dec, metadata, transcodes=transcodes, W_skip=W_skip
     )
 
 
-def _from_surroundings(folder: Path) -> dict[str, Any]:
+def _from_surroundings(folder: Path, run: dict[str, Any]) -> dict[str, Any]:
     """The folder's name is the module's, and the run's config names the model."""
-    folder = folder.parent if re.fullmatch(r"seed\d+", folder.name) else folder
-    run = read_json(path) if (path := folder.parent / "config.json").exists() else {}
     block = re.fullmatch(r"(?:layers|h)\.(\d+)", folder.name)
     module = folder.name if re.fullmatch(r"(layers|h)\.\d+\..*|embed_\w+", folder.name) else None
-    return {"model_name": run.get("model"), "hook_name": after_block(block[1]) if block else module}
+    revision = {"model_from_pretrained_kwargs": {"revision": run["revision"]}} if run.get("revision") else {}
+    return {
+        "model_name": run.get("model"),
+        "hook_name": after_block(block[1]) if block else module,
+    } | revision
 
 
 def write(sae: SAE, folder: Path) -> None:

@@ -3,6 +3,8 @@
 import json
 from typing import Any
 
+from isotrope.formats.common import hub_id as hub_name
+from isotrope.formats.common import recorded_revision
 from isotrope.paths import is_hub_id
 from isotrope.reports.text import plain_markdown
 from isotrope.sae import SAE
@@ -13,7 +15,9 @@ def model_card(sae: SAE, hub_id: str, record: dict[str, Any]) -> str:
     metadata, scores = sae.metadata, record.get("scores", {})
     facts = {
         "Model": metadata.get("model_name"),
+        "Its revision": recorded_revision(sae),
         "Hook": metadata.get("hook_name"),
+        "Hook of the output": metadata.get("hook_name_out"),
         "Architecture": sae.architecture,
         "Input size": sae.d_in,
         "Latents": sae.width,
@@ -31,27 +35,52 @@ def model_card(sae: SAE, hub_id: str, record: dict[str, Any]) -> str:
         for name, value in facts.items()
         if value is not None
     }
-    base = (
-        [f"base_model: {json.dumps(model)}"] if is_hub_id(model := metadata.get("model_name") or "") else []
-    )
+    owner, name, *inside = hub_id.strip("/").split("/")
+    by_saelens = f"{json.dumps(f'{owner}/{name}')}, {json.dumps('/'.join(inside) or '.')}"
     lines = [
+        *_front_matter(sae),
+        "# Sparse autoencoder",
+        "",
+        "It takes and gives raw activations, and is in SAELens's format.",
+        "",
+        "| | |",
+        "|---|---|",
+        *(f"| {name} | {plain_markdown(value)} |" for name, value in shown.items()),
+        "",
+        "```python",
+        f"sae = isotrope.load({json.dumps(hub_id)})",
+        f"sae = sae_lens.SAE.from_pretrained({by_saelens})",
+        "```",
+        "",
+    ]
+    if metadata.get("isotrope", {}).get("max_norm"):
+        lines += [
+            "It never saw BOS, padding or tokens above that norm. Other tools feed it those by default.",
+            "",
+        ]
+    return "\n".join(lines)
+
+
+def repository_card(sae: SAE, hub_id: str) -> str:
+    """For a repository with an SAE in each folder."""
+    example = f"sae = isotrope.load({json.dumps(hub_id)})"
+    lines = [
+        "# Sparse autoencoders",
+        "",
+        "Each folder holds one in SAELens's format, with a card of its own.",
+        "",
+    ]
+    return "\n".join([*_front_matter(sae), *lines, "```python", example, "```", ""])
+
+
+def _front_matter(sae: SAE) -> list[str]:
+    model = hub_name(sae.metadata.get("model_name") or "")
+    base = [f"base_model: {json.dumps(model)}"] if is_hub_id(model) else []
+    return [
         "---",
         "library_name: saelens",
         "tags: [sparse-autoencoder, interpretability, isotrope]",
         *base,
         "---",
-    ]
-    lines += [
-        "",
-        "# Sparse autoencoder",
-        "",
-        "It takes and gives raw activations, and is in SAELens's format.",
         "",
     ]
-    lines += [
-        "| | |",
-        "|---|---|",
-        *(f"| {name} | {plain_markdown(value)} |" for name, value in shown.items()),
-    ]
-    lines += ["", "```python", "import isotrope", "", f"sae = isotrope.load({json.dumps(hub_id)})", "```", ""]
-    return "\n".join(lines)

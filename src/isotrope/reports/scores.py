@@ -34,6 +34,34 @@ AS_IN_SAEBENCH = {
     "tpp_threshold_20_total_metric": "SAEBench's TPP",
 }
 LABELS = HEADLINES | _FURTHER | AS_IN_SAEBENCH
+# Which way is better, and what each measures.
+MEANINGS = {
+    "ce_loss_score": (
+        "Higher",
+        "The share of the model's performance that is left with the SAE in place; 0 is as with zeros.",
+    ),
+    "ce_loss_increase": ("Lower", "How much the SAE raises the model's next-token loss."),
+    "explained_variance": ("Higher", "The share of the activations' variance that the SAE reconstructs."),
+    "sae_top_1_test_accuracy_scale_free": (
+        "Higher",
+        "How well the best single latent tells a class of texts from the rest.",
+    ),
+    "scr_metric_threshold_20_corrected": (
+        "Higher",
+        "Spurious correlation removal: how much of a biased probe's error goes when 20 latents are ablated.",
+    ),
+    "tpp_threshold_20_total_metric_corrected": (
+        "Higher",
+        "Targeted probe perturbation: how much more ablating 20 latents hurts one class's probe than others.",
+    ),
+    "decoder_cosine": ("Higher", "How close each true feature is to its nearest decoder row."),
+    "firing_f1": ("Higher", "How well that latent's firing follows the true feature's."),
+    "l0": (
+        "Equal",
+        "The mean number of latents that fire on a token. Other metrics compare only at equal L0.",
+    ),
+    "frac_alive": ("Higher", "The share of latents that fired at all."),
+}
 ARTEFACTS = (
     "SAEBench's rows are for comparison with published figures: its probing depends on the latents' scale, "
     "and its SCR and TPP on padding."

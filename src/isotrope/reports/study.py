@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from isotrope.config import SyntheticOptions
-from isotrope.evaluation.metrics import TOKEN_METRICS
+from isotrope.evaluation.metrics import TASK_METRICS, TOKEN_METRICS
+from isotrope.formats.common import without_paths
 from isotrope.progress import note
 from isotrope.reports import study_figures, wording
 from isotrope.reports.page import Section, write_page
-from isotrope.reports.scores import ARTEFACTS, HEADLINES, LABELS
+from isotrope.reports.scores import ARTEFACTS, HEADLINES, LABELS, MEANINGS
 from isotrope.storage import write_text
 from isotrope.study.plan import Plan
 from isotrope.study.results import RunResult
@@ -23,7 +24,7 @@ from isotrope.study.statistics import Comparison, compare
 _METHOD = (
     "Seeds are the independent units: each counts once, with the mean of its pairs. Cells are the mean ± SEM "
     "over seeds. Δ is the mean paired difference, and p is from a two-sided paired t-test. Holm p adjusts "
-    "for all tests of the headline metrics in this report, and * marks Holm p < 0.05; intervals, and the "
+    "for all tests of the headline metrics in this report, and * marks Holm p < 0.05. Intervals, and the "
     "rows below the headline ones, are not adjusted. All pairs are scored on the same texts, so the tests "
     "speak of these settings and texts, not of others. Bars in the figures are 95% intervals over texts and "
     "probe seeds."
@@ -88,6 +89,7 @@ def _sections(report: StudyReport, plan: Plan, figures: Path) -> Iterator[Sectio
     if done:
         study_figures.against_l0(path := figures / "against-l0.png", done, plan.conditions)
         yield Section("Against sparsity", figure=path)
+    if len({tokens for result in done for tokens in result.by_tokens}) > 1:
         followed = [result for result in done if len(result.by_tokens) > 1]
         study_figures.against_tokens(
             path := figures / "against-tokens.png", followed or done, plan.conditions
@@ -113,7 +115,21 @@ def _sections(report: StudyReport, plan: Plan, figures: Path) -> Iterator[Sectio
     skipped = dict.fromkeys(
         f"Skipped {what}: {why}." for result in report.results for what, why in result.skipped.items()
     )
-    yield Section("Method", [_METHOD, ARTEFACTS, *skipped])
+    explained = [[LABELS[key], *MEANINGS[key]] for key in MEANINGS if any(key in each.final for each in done)]
+    yield Section("The metrics", rows=[["Metric", "Better", "What it measures"], *explained])
+    yield Section("Method", [*_data(plan), _METHOD, ARTEFACTS, *skipped])
+
+
+def _data(plan: Plan) -> Iterator[str]:
+    def names(paths: Sequence[str]) -> str:
+        return ", ".join(dict.fromkeys(map(without_paths, paths)))
+
+    if texts := [name for run in plan.runs if not run.options.synthetic for name in run.text.data]:
+        scoring = plan.scoring
+        scored = names(scoring.data) if "data" in scoring.model_fields_set else "documents held out from that"
+        yield f"The SAEs were trained on {names(texts)}. Core figures are from {scored}."
+        if not TASK_METRICS.keys().isdisjoint(scoring.metrics):
+            yield f"Tasks: {names(scoring.tasks)}, with {scoring.texts_per_class:,} texts a class at most."
 
 
 def _tuning(results: Sequence[RunResult]) -> Iterator[Section]:

@@ -68,7 +68,11 @@ def _against(path: Path, results: Sequence[RunResult], conditions: Sequence[str]
                 style = {"color": colours[result.run.condition], "marker": markers[result.run.comparison]}
                 axes.errorbar(x, y, [y - low, high - y], markersize=4, elinewidth=0.6, alpha=0.85, **style)
             axes.set(xscale="log", xlabel="tokens seen" if by_tokens else "L0")
-            log_axis(axes.xaxis, EngFormatter(sep=""), (1, 3) if by_tokens else (1, 2, 5))
+            # Wide enough for two labels, also where all points lie close together.
+            low, high = axes.get_xlim()
+            widening = max(4 * low / high, 1) ** 0.5
+            axes.set_xlim(low / widening / 1.2, high * widening * 1.2)
+            log_axis(axes.xaxis, EngFormatter(sep=""), (1, 2, 5) if high < 30 * low else (1, 3))
         handles = [Line2D([], [], color=colour, linewidth=4) for colour in colours.values()]
         handles += (Line2D([], [], color="0.3", marker=marker, linestyle="") for marker in markers.values())
         figure.legend(handles, [*colours, *markers], loc="outside lower center", ncols=min(len(handles), 6))

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from isotrope.reports.scores import label_of
+from isotrope.reports.scores import MEANINGS, label_of
 from isotrope.study.statistics import FEWEST_SEEDS, Comparison, Difference, sem
 
 # A gap in L0 above this share makes a comparison one of sparsity too.
@@ -25,7 +25,7 @@ def table(comparison: Comparison) -> list[list[str]]:
         comparison.baseline,
         comparison.condition,
         "Δ",
-        "95% interval of Δ",
+        "95% interval of Δ, unadjusted",
         "%Δ",
         "p",
         "Holm p",
@@ -37,7 +37,7 @@ def _row(each: Difference) -> list[str]:
     digits = ".1f" if each.key == "l0" else ".3f"
     low, high = each.interval
     return [
-        label_of(each.key),
+        label_of(each.key) + {"Higher": " ↑", "Lower": " ↓"}.get(MEANINGS.get(each.key, [""])[0], ""),
         *(f"{side.mean():{digits}} ± {_number(sem(side), digits)}" for side in (each.before, each.after)),
         f"{each.mean:+{digits}}",
         ("too few seeds" if each.seeds < FEWEST_SEEDS else "–")

@@ -17,6 +17,7 @@ from isotrope.kernels import SparseCode, kernels_for
 from isotrope.kernels.matmul import linear
 from isotrope.layout import Layout, Span
 from isotrope.sae.activations import Activation, JumpRelu, TopK
+from isotrope.sae.normalisation import SCALING, token_scale
 from isotrope.whitening import Whitener
 
 
@@ -39,6 +40,7 @@ class SAE(nn.Module):
         super().__init__()
         self.activation, self.metadata = activation, metadata or {}
         self.centres_input = centres_input  # False where b_dec is not subtracted from the input
+        self.normalisation: str | None = None  # of each token; see `normalisation.py`
         self.whitener: Whitener | None = None  # for reference only: it is already folded in
         self.training_documents: np.ndarray | None = None  # their keys, so that none is scored on
         self.kernels = "auto"  # the back end of sparse encoding, as for `--kernels`
@@ -81,6 +83,9 @@ class SAE(nn.Module):
         x = self._checked(x, self.d_in, "activations")
         if not sparse and self._selects_faster(x):
             return self.encode(x, sparse=True).to_dense()
+        if self.normalisation in SCALING:
+            shift, divisor, _ = token_scale(self.normalisation, x)
+            x = (x - shift) / divisor
         x = x - self.b_dec if self.centres_input else x
         if not sparse:
             return self.activation(linear(x, self.W_enc.T, self.b_enc))
@@ -102,13 +107,20 @@ class SAE(nn.Module):
 
     def decode(self, latents: Tensor | SparseCode) -> Tensor:
         """[..., width] latents to [..., d] activations."""
+        if self.normalisation in SCALING:
+            raise InputError(
+                f"this SAE scales each token ({self.normalisation}); call sae(x) or sae.output(latents, x)"
+            )
+        return self._decode(latents)
+
+    def _decode(self, latents: Tensor | SparseCode) -> Tensor:
         if isinstance(latents, SparseCode):
             return latents.times(self.W_dec) + self.b_dec
         latents = self._checked(latents, self.width, "latents")
         tracked = torch.is_grad_enabled() and latents.requires_grad
         # Under 2% of entries, skipping the zeros is faster, but it would lose their gradients.
         if latents.is_cpu and not tracked and latents.count_nonzero() < latents.numel() / 50:
-            return self.decode(SparseCode.from_dense(latents))
+            return self._decode(SparseCode.from_dense(latents))
         return linear(latents, self.W_dec.T, self.b_dec)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -116,7 +128,14 @@ class SAE(nn.Module):
 
     def output(self, latents: Tensor | SparseCode, x: Tensor) -> Tensor:
         """The whole output for x, given its latents."""
-        return self.decode(latents)
+        if self.normalisation is None:
+            return self.decode(latents)
+        shift, _, scale = token_scale(self.normalisation, self._checked(x, self.d_in, "activations"))
+        return self._decode(latents) * scale + shift
+
+    def output_scale(self, x: Tensor) -> Tensor | float:
+        """One unit of a latent adds its decoder row times this to the output for x."""
+        return token_scale(self.normalisation, self._checked(x, self.d_in, "activations")).scale
 
     @property
     def layout(self) -> Layout:

@@ -45,7 +45,7 @@ _TEXT_OPTIONS = (
     "recipe",
 )
 # For these a list is the value, and only a list of lists is an axis of the grid.
-_LISTS = "data", "snapshots", "log_to", "prefixes", "betas"
+_LISTS = "roles", "data", "snapshots", "log_to", "prefixes", "betas"
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,15 @@ import copy
 import itertools
 import math
 from array import array
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from isotrope.errors import InputError
+from isotrope.progress import note
+from isotrope.text.chats import RejectedChat
 from isotrope.text.documents import Documents
 from isotrope.text.held_out import TrainedOn, set_aside
 from isotrope.text.pieces import (
@@ -56,8 +59,10 @@ class Contexts:
         chat_length: int | None = None,
     ) -> None:
         """`chat_length` takes the place of `length` if the data turns out to hold conversations."""
-        self._chat_length, self.conversations, self.cut_conversations = chat_length, 0, 0
-        self._holds_chats: bool | None = None
+        self._chat_length, self.holds_chats, self._is_settled = chat_length, False, False
+        self.roles = set[str]()  # of the conversations read so far
+        self._chats = Counter[str]()  # how many were packed, and what became of some
+        self._said = set[str]()
         self.documents, self.vocabulary, self.length, self.seed = documents, vocabulary, length, seed
         self.holds_out_ends = False  # of documents, where there are too few to hold out whole ones
         self._longest = max(2048, 8 * length) * CHARACTERS_PER_TOKEN
@@ -83,7 +88,7 @@ class Contexts:
     def held_out(self, length: int | None = None, tokens: float = math.inf) -> Packed:
         """In the order packed. Text can be packed anew at another length; conversations keep theirs."""
         other = copy.copy(self)
-        other.length = self.length if self._holds_chats or not length else length
+        other.length = self.length if self.holds_chats or not length else length
         text = self if other.length == self.length else other
         return self._stacked(self.first_rows(text._packed(self._held_out), tokens))
 
@@ -101,24 +106,30 @@ class Contexts:
         while tokens > 0 and (row := next(rows, None)) is not None:
             taken.append(row)
             ids = np.atleast_2d(row)[0]
+            counted = ((ids >= 0) & (ids != self.vocabulary.padding)).sum()
+            # A row takes its whole length in memory, however few of its tokens count.
             tokens -= (
-                max(((ids >= 0) & (ids != self.vocabulary.padding)).sum(), 1)
-                if self._holds_chats
+                max(counted, len(ids) // 64, 1)
+                if self.holds_chats or self.vocabulary.opener is None
                 else len(ids)
             )
         return taken
 
     def _stacked(self, rows: Iterable[np.ndarray]) -> Packed:
         if not (rows := list(rows)):
-            roles = " or ".join(self.vocabulary.chats.options.roles) if self.conversations else ""
+            roles = " or ".join(self.vocabulary.chats.options.roles) if self.roles else ""
             raise InputError(
                 f"{self.documents.name} holds no " + (f"turn of the role {roles}" if roles else "text")
             )
         return Packed(*np.stack(rows, 1))
 
     def training(self, epoch: int) -> Iterator[np.ndarray]:
-        rows = (tokens for tokens, _ in self._packed(self._training_pieces(epoch)))
-        return shuffled(rows, BUFFERED_TOKENS, len, np.random.default_rng([self.seed, epoch, 2]))
+        return (tokens for tokens, _ in self.training_with_documents(epoch))
+
+    def training_with_documents(self, epoch: int) -> Iterator[np.ndarray]:
+        """Each is [2, length]: the fields of `Packed`."""
+        rows, rng = self._packed(self._training_pieces(epoch)), np.random.default_rng([self.seed, epoch, 2])
+        return shuffled(rows, BUFFERED_TOKENS, lambda row: row.shape[1], rng)
 
     def _training_pieces(self, epoch: int) -> Iterator[Piece]:
         for piece in self._shuffled(self._parts, self.seed, epoch):
@@ -137,15 +148,17 @@ class Contexts:
         pieces = self._pieces(parts, np.random.default_rng([seed, epoch, 0]))
         rng = np.random.default_rng([seed, epoch, 1])
         pieces = shuffled(pieces, BUFFERED_CHARACTERS, lambda piece: piece.size + 64, rng)
-        sample = list(itertools.islice(pieces, 64))
-        if self._holds_chats is None:
-            chats = (piece.content for piece in sample if isinstance(piece.content, list))
-            self._holds_chats = any(map(self.vocabulary.stands_alone, chats))
-            self.length = self._chat_length if self._holds_chats and self._chat_length else self.length
-        return itertools.chain(sample, pieces)
+        # By the first piece, a whole buffer has been read.
+        head = list(itertools.islice(pieces, 1))
+        if not self._is_settled:
+            self._is_settled, self.holds_chats = True, bool(self.roles) and self.vocabulary.stands_alone([])
+            self.length = self._chat_length if self.holds_chats and self._chat_length else self.length
+        return itertools.chain(head, pieces)
 
     def _pieces(self, parts: Callable[[Piece], list[Piece]], rng: np.random.Generator) -> Iterator[Piece]:
         def cut(document: Document) -> Iterator[Piece]:
+            if isinstance(document, list):
+                self.roles.update(str(message.get("role")).lower() for message in document)
             return (piece for part in parts(whole(document)) for piece in in_pieces(part, self._longest))
 
         return self.documents.read(rng, cut)
@@ -165,6 +178,7 @@ class Contexts:
                     yield from self._own_rows(piece, ids)
                 else:
                     parts.append(np.stack([np.append(ids, opener), np.full(len(ids) + 1, piece.document)]))
+            self._report()
             rest = np.concatenate(parts, 1)
             filled = rest.shape[1] - rest.shape[1] % (self.length - 1)
             yield from opened(rest[:, :filled])
@@ -176,8 +190,7 @@ class Contexts:
     def _own_rows(self, piece: Piece, ids: np.ndarray) -> Iterator[np.ndarray]:
         if isinstance(piece.content, list):
             # Its end would make no sense without its start.
-            self.conversations += 1
-            self.cut_conversations += len(ids) > self.length
+            self._chats.update(packed=1, cut=len(ids) > self.length)
             ids = ids[: self.length]
         for start in range(0, len(ids), self.length):
             row = np.array([[self.vocabulary.padding], [piece.document]]).repeat(self.length, 1)
@@ -190,4 +203,27 @@ class Contexts:
             for name in self.documents.tokenizers():
                 self.vocabulary.check_same(name, self.documents.name)
             self._has_checked_ids = True
-        return self.vocabulary.encode(documents)
+        try:
+            return self.vocabulary.encode(documents)
+        except RejectedChat:
+            return list(map(self._encode_or_skip, documents))
+
+    def _encode_or_skip(self, document: Document) -> np.ndarray:
+        """One odd conversation must not end a long run."""
+        try:
+            return self.vocabulary.encode([document])[0]
+        except RejectedChat as error:
+            self._chats["rejected"] += 1
+            self._rejection = str(error)
+            return np.empty(0, np.int64)
+
+    def _report(self) -> None:
+        """Each kind of loss is told once, with its share so far."""
+        packed, cut, rejected = (self._chats[name] for name in ("packed", "cut", "rejected"))
+        if 2 * rejected > packed:
+            raise InputError(self._rejection)
+        if rejected and "rejected" not in self._said:
+            note(f"Of the first {packed:,} conversations, {rejected:,} are left out: {self._rejection}")
+        if cut and "cut" not in self._said:
+            note(f"{cut:,} of the first {packed:,} conversations lose their ends to --context {self.length}.")
+        self._said |= {name for name, count in self._chats.items() if count}

@@ -6,13 +6,13 @@ The trial runs in a child process, because a faulty kernel can take its whole pr
 import itertools
 import json
 import os
+import re
 import subprocess
 import sys
 import timeit
 from contextlib import suppress
 from dataclasses import asdict, replace
-from importlib.metadata import version
-from importlib.util import find_spec
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -48,19 +48,25 @@ def choose_kernels(
 ) -> dict[str, Any]:
     """The back end's `name` and the `reason`, with the trial's figures if there was one."""
     architecture = architecture_named(recipe.arch)
-    if not find_spec("triton"):
+    try:
+        triton = import_module("triton").__version__
+    except (ImportError, OSError, AttributeError):
         return {"name": "portable", "reason": "triton is not installed"}
     if not architecture.__module__.startswith("isotrope."):
         return {"name": "portable", "reason": "only the built-in architectures have a trial"}
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     code = fingerprint(sorted(Path(isotrope.kernels.__file__).parent.rglob("*.py")))
     shape = {name: getattr(recipe, name) for name in _SHAPE}
-    key = digest([card, version("torch"), version("triton"), code, str(dtype), shape, processes])
+    key = digest([card, torch.__version__, triton, code, str(dtype), shape, processes])
     path = cache_folder() / f"kernels-{key[:16]}.json"
     with suppress(InputError):
         return {name: value for name, value in read_json(path).items() if name != "format_version"}
     note("Trying the Triton kernels on this card, once for this shape.")
+    torch.cuda.empty_cache()
     choice = _in_child(_for_trial(recipe, processes), device, dtype) | {"card": card}
+    # Another day, the card may have room and time.
+    if re.search("out of memory|Timeout", choice["reason"]):
+        return choice
     with suppress(InputError, OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         write_json(path, stamped(choice))

@@ -30,12 +30,14 @@ STEPS_AHEAD = 32
 
 
 def memory_needed(recipe: Recipe, processes: int = 1) -> int:
-    """Bytes: both matrices with their gradients and moments, buffers, AuxK's copies, and a batch."""
+    """Bytes: both matrices with gradients and moments, buffers, AuxK's copies, a batch and the whitener."""
     by_hand = architecture_named(recipe.arch).gradients is not None
     d, width = (recipe.d_in + recipe.d_out) // 2, -(-recipe.width // (processes if by_hand else 1))
     batch = recipe.batch_size * 32 * (d + int(recipe.l0 or 64))
+    # Its moments, basis and their temporaries, in float64.
+    whitener = 6 * 8 * (recipe.d_out**2 + recipe.transcode * recipe.d_in**2)
     autograd = 0 if by_hand else 8 * d * width + 24 * recipe.batch_size * width
-    return d * width * (2 * 4 * 4 + 10) + d * min(width, MOST_CANDIDATES) * 20 + batch + autograd
+    return d * width * (2 * 4 * 4 + 10) + d * min(width, MOST_CANDIDATES) * 20 + batch + autograd + whitener
 
 
 class Trainer:

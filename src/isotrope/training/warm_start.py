@@ -8,12 +8,18 @@ from torch import Tensor
 from isotrope.architectures import ARCHITECTURES, Architecture, architecture_named
 from isotrope.config import WHITENING_OPTIONS, TrainConfig
 from isotrope.errors import InputError
-from isotrope.formats.common import recorded_input, recorded_layer, recorded_model
+from isotrope.formats.common import (
+    input_at,
+    recorded_layer,
+    recorded_model,
+    recorded_revision,
+)
 from isotrope.formats.local_models import run_folder
 from isotrope.layout import Layout
 from isotrope.paths import expanded, is_hub_id
 from isotrope.sae import SAE, JumpRelu, Relu, TopK, Transcoder
 from isotrope.sae.folding import unfold
+from isotrope.sae.normalisation import SCALING
 from isotrope.training.trainer import Trainer
 
 
@@ -34,10 +40,9 @@ def with_options_of_init(config: TrainConfig, sae: SAE, from_python: bool) -> Tr
         recorded |= {name: run.get(name) for name in ("activations", "transcode", "held_out_tokens")}
     elif not (from_python or config.activations or config.synthetic):
         recorded |= {"layer": recorded_layer(sae), "transcode": sae.layout.transcodes}
-        if config.layer is None:
-            recorded["input_layer"] = recorded_input(sae)
+        recorded["input_layer"] = input_at(sae, config.layer)
         if config.model is None:
-            recorded |= {"model": recorded_model(sae, config.init), "revision": ours.get("revision")}
+            recorded |= {"model": recorded_model(sae, config.init), "revision": recorded_revision(sae)}
         if config.recipe != "paper":
             recorded["context"] = ours.get("context")
         if "data" not in given:
@@ -56,6 +61,10 @@ def _hub_data(name: str | None, init: str | None) -> str | None:
 
 def inherited(config: TrainConfig, sae: SAE, sample: Tensor, layout: Layout) -> TrainConfig:
     """The config with the SAE's architecture, width and, unless another is given, sparsity."""
+    if sae.normalisation in SCALING:
+        raise InputError(
+            f"--init {config.init} scales each token ({sae.normalisation}), which training cannot"
+        )
     if sae.layout.transcodes != layout.transcodes:
         kind = (
             "no transcoder, but the data is for one" if layout.transcodes else "a transcoder; add --transcode"

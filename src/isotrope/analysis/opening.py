@@ -1,0 +1,99 @@
+"""An SAE with its model, ready to run. Calls share the model for as long as the caller keeps the SAE."""
+
+import math
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+import torch
+from torch import nn
+
+from isotrope.activations.calibration import calibrate
+from isotrope.activations.exclusion import Exclusion
+from isotrope.activations.hooked_model import HookedModel
+from isotrope.activations.models import LoadedFiles
+from isotrope.commands.given import Given, opened
+from isotrope.config import UseOptions
+from isotrope.devices import use_device
+from isotrope.errors import InputError
+from isotrope.evaluation.target import EvalTarget, check_compatible, check_layout, sample_contexts, target_of
+from isotrope.sae import SAE
+
+_by_place: WeakValueDictionary[Any, HookedModel] = WeakValueDictionary()
+_kept_for: WeakKeyDictionary[SAE, HookedModel] = WeakKeyDictionary()
+
+
+class Loaded(NamedTuple):
+    """A model that the caller gave as an object."""
+
+    model: Any = None
+    tokenizer: Any = None
+
+    @classmethod
+    def taken_from(cls, options: dict[str, Any]) -> "Loaded":
+        tokenizer = options.pop("tokenizer", None)
+        if not isinstance(model := options.get("model"), nn.Module):
+            if tokenizer is not None:
+                raise InputError("tokenizer= is for a model that is given as an object")
+            return cls()
+        if not hasattr(model, "get_input_embeddings"):
+            raise InputError(f"model= takes a name or a transformers model, not a {type(model).__name__}")
+        if model.training:
+            raise InputError("the model is in training mode, with dropout; call model.eval() first")
+        del options["model"]
+        return cls(model, tokenizer)
+
+
+def open_with_model(
+    named: Sequence[tuple[str, Given]], config: UseOptions, loaded: Loaded
+) -> tuple[list[SAE], HookedModel]:
+    """All are for one place in one model."""
+    device = (
+        use_device(config.device)
+        if loaded.model is None
+        else loaded.model.get_input_embeddings().weight.device
+    )
+    saes = [_on_device(given, device, config.kernels) for _, given in named]
+    if loaded.model is not None:
+        config = config.model_copy(update={"model": saes[0].metadata.get("model_name") or "loaded"})
+    target = target_of(saes[0], named[0][0], config)
+    place = target, device, config.precision, id(loaded.model), id(loaded.tokenizer)
+    if (hooked := _by_place.get(place)) is None:
+        hooked = _by_place[place] = _hooked(target, config, device, loaded)
+    for (name, given), sae in zip(named, saes, strict=True):
+        if loaded.model is not None:
+            check_layout(sae, name, hooked.layout, f"{hooked.point.name} of this model")
+        elif not isinstance(given, SAE) or _kept_for.get(given) is not hooked or config.transfer:
+            check_compatible(sae, name, hooked, config.transfer)
+        if isinstance(given, SAE):
+            _kept_for[given] = hooked
+    return saes, hooked
+
+
+def _on_device(given: Given, device: torch.device, kernels: str) -> SAE:
+    """Without a copy where none is needed, since an SAE may take gigabytes."""
+    as_it_is = isinstance(given, SAE) and (given.device, given.W_enc.dtype, given.kernels) == (
+        device,
+        torch.float32,
+        kernels,
+    )
+    return given if as_it_is else opened(given, device, kernels)  # type: ignore[return-value]
+
+
+def _hooked(target: EvalTarget, config: UseOptions, device: torch.device, loaded: Loaded) -> HookedModel:
+    if loaded.model is None:
+        target.calibrate(hooked := target.hooked(device), config.precision)
+        return hooked
+    files = LoadedFiles(loaded.model, loaded.tokenizer, target.chat)
+    hooked = HookedModel(files, target.layer, device, target.transcodes, target.input_layer)
+    special, limit = tuple(files.vocabulary.special), target.max_norm
+    if target.max_norm_ratio != math.inf:
+        measured = calibrate(hooked, sample_contexts(files)[:32], target.max_norm_ratio, None)
+        limit = min(limit, measured.exclusion.max_norm or math.inf)
+    hooked.exclusion = Exclusion(special, limit if math.isfinite(limit) else None)
+    return hooked
+
+
+def name_of(given: Given) -> str:
+    return "this SAE" if isinstance(given, SAE) else os.fspath(given)
