@@ -7,16 +7,21 @@ from pathlib import Path
 from hatchling.build import build_wheel
 
 import isotrope
+from isotrope.evaluation import held_out
 
 ROOT = Path(__file__).parents[1]
 
 
 def test_tutorial(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(held_out, "CE_TOKENS", 256)
     names = {}
     for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL):
         exec(code, names)
     assert names["results"][1]["explained_variance"] > 0.3
+    assert names["found"][0].p < 0.05
+    assert names["effects"].top[0].attribution * names["effects"].top[0].ablation > 0
+    assert names["steered"] != names["unsteered"]
     assert (tmp_path / "runs/pages/index.html").exists()
 
 

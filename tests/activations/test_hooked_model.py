@@ -7,12 +7,13 @@ from isotrope import InputError
 from isotrope.activations import calibration, mixed_precision
 from isotrope.activations.from_model import ModelSource
 from isotrope.activations.hooked_model import HookedModel
+from isotrope.activations.model_parts import blocks_path
 from isotrope.activations.models import ModelFiles
 from isotrope.config import SourceOptions
 from isotrope.whitening import Moments, Whitener
 
 
-def stock(name, module, tokens):
+def stock(name, module, tokens, depth=None):
     model, seen = (
         transformers.AutoModelForCausalLM.from_pretrained(
             name, dtype=torch.float32, attn_implementation="eager"
@@ -21,7 +22,9 @@ def stock(name, module, tokens):
     )
     model.get_submodule(module).register_forward_hook(lambda _module, _inputs, output: seen.append(output))
     with torch.no_grad():
-        logits = model(tokens).logits
+        if depth:
+            del model.get_submodule(blocks_path(model))[depth:]
+        logits = model(tokens, logits_to_keep=1 if depth else 0).logits
     return seen[0][0] if isinstance(seen[0], tuple) else seen[0], logits
 
 
@@ -78,13 +81,13 @@ def test_precision_falls_back_when_it_is_not_enough(source, monkeypatch):
 
 @pytest.mark.parametrize(
     ("model", "layer"),
-    [("EleutherAI/pythia-70m-deduped", 3), ("openai-community/gpt2", 2), ("HuggingFaceTB/SmolLM2-135M", 4)],
+    [("EleutherAI/pythia-70m-deduped", 3), ("openai-community/gpt2", 1), ("HuggingFaceTB/SmolLM2-135M", 2)],
 )
 def test_real_models_stay_within_three_percent(model, layer):
     source = ModelSource(SourceOptions(model=model, layer=layer, data="sample", held_out_tokens="12k"))
     # Not the contexts that the precision was chosen on.
     tokens = source.held_out_contexts()[-20:]
-    exact = stock(model, source.provenance.module, tokens)[0]
+    exact = stock(model, source.provenance.module, tokens, depth=layer + 1)[0]
     kept, counts = source.exclusion.apply(exact, tokens)
     whitener = Whitener.pca(Moments.of([exact[kept]]))
     assert calibration.whitened_error(source.hooked.read(tokens)[kept], exact[kept], whitener) < 0.03

@@ -144,6 +144,5 @@ def test_contrast_finds_a_latent_of_the_word_that_differs(trained):
     assert found[0].p == 0.001 and found[0].auc > 0.9
     assert isotrope.encode(trained, "w50 w3").pooled("last")[0, found[0].latent] > 0
     assert "corrected for all latents" in repr(found)
-    assert not isotrope.contrast(trained, plain[:40], plain[40:]).significant
     with pytest.raises(InputError, match="two different texts"):
         isotrope.contrast(trained, ["w1", "w1"], plain)

@@ -37,7 +37,7 @@ def test_attributions_match_real_ablations_and_add_up(model, kind):
         torch.tensor([[0, 7, 11, 42, 9, 9, 102]]),
         {"model": model, "max_norm_ratio": float("inf")},
     )
-    found = isotrope.attribute(sae, TEXT, ("w3", "w4"), **options)
+    found = isotrope.attribute(sae, TEXT, ("w3", "w4"), method="gradient", **options)
     for effect in found.top[:3]:
         with isotrope.splice(model, sae, ablate=[effect.latent], positions=effect.position):
             logits = model(ids).logits[0, -1].detach()

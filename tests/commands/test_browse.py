@@ -122,7 +122,8 @@ def test_back_and_reload_keep_the_list_and_the_row(page, site):
     page.click("th >> text=Largest")
     page.click("#more")
     before = listed(page)
-    page.click("tbody a >> nth=210")
+    assert len(before) > 200
+    page.click("tbody a >> nth=-1")
     page.wait_for_selector("article")
     for move in (
         page.go_back,
@@ -131,7 +132,7 @@ def test_back_and_reload_keep_the_list_and_the_row(page, site):
     ):
         move()
         page.wait_for_selector("tbody a:focus")
-        assert (listed(page), focused(page)) == (before, str(before[210]))
+        assert (listed(page), focused(page)) == (before, str(before[-1]))
         assert (page.input_value("#search"), page.input_value("#sae")) == ("t", "two")
         assert 0 < page.locator("tbody a:focus").bounding_box()["y"] < page.viewport_size["height"]
 

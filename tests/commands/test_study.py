@@ -54,6 +54,11 @@ def test_runs_reports_and_grows(tmp_path, study, monkeypatch):
     page = report.page.read_text()
     assert "<script>" not in page and "<b>" not in page
     assert page.count("data:image/png") == len(list((out / "figures").iterdir())) == 5
+    assert all(
+        each in page
+        for each in ("Spurious correlation removal", "corpus.jsonl", "crossed.jsonl", "unadjusted")
+    )
+    assert str(tmp_path.parent) not in page
     assert "\\<b\\>" in (out / "report.md").read_text()
     with (out / "comparisons.csv").open(encoding="utf-8-sig") as file:
         assert {row["table"][:5] for row in csv.DictReader(file)} == {"'=1+1"}

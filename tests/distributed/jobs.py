@@ -32,18 +32,27 @@ VARIANTS = {
     "gated": {"arch": "gated", "l0": 5},
     "transcoder": {"arch": "batchtopk", "k": 3, "transcode": True, "skip": True},
     "own": {"arch": "abstopk", "k": 3, "snapshots": 640, "checkpoint_seconds": 1e-9},
+    "dense groups": {"arch": "matryoshka", "k": 3, "kernels": "portable"},
+    "no waiting": {"arch": "batchtopk", "k": 1, "kernels": "portable"},
     "paper topk": {"k": 2, "recipe": "paper"},
     "paper relu": {"arch": "relu", "l1": 0.05, "recipe": "paper"},
 }
 
 
-def variants(out):
+BY_THREE = "topk", "dense groups", "gated", "transcoder"
+
+
+def variants(out, names=VARIANTS):
     """Latents die early here, so that the auxiliary loss is at work."""
-    runs = [each | {"out": out / name} for name, each in VARIANTS.items()]
+    runs = [VARIANTS[name] | {"out": out / name} for name in names]
     isotrope.train_many(runs, activations=activations(), dead_after=128, **OPTIONS)
     # Seven batches of unequal size, which end before the run does.
     uneven = iter(activations(2000).split([300, 1, 700, 0, 499, 400, 100]))
     isotrope.train(activations=uneven, out=out / "uneven", **OPTIONS)
+
+
+def some_variants(out):
+    variants(out, BY_THREE)
 
 
 def resumable(out):

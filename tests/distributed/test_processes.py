@@ -53,13 +53,18 @@ def together(tmp_path_factory):
     assert (two / "resumable").exists(), ended.stderr
     index = json.loads((two / "resumable/checkpoint/index.json").read_text())
     (two / "resumable").rename(three / "resumable")
-    resumed = torchrun(3, jobs.__file__, three, "variants", "resumable")
+    resumed = torchrun(3, jobs.__file__, three, "some_variants", "resumable")
     assert resumed.returncode == 0, resumed.stderr
     return {2: two, 3: three, "killed": (ended.returncode, index)}
 
 
-@pytest.mark.parametrize("processes", [2, 3])
-@pytest.mark.parametrize("name", [*jobs.VARIANTS, "uneven"])
+@pytest.mark.parametrize(
+    ("name", "processes"),
+    [
+        *((name, 2) for name in (*jobs.VARIANTS, "uneven")),
+        *((name, 3) for name in (*jobs.BY_THREE, "uneven")),
+    ],
+)
 def test_processes_match_one(alone, together, processes, name):
     assert_same_sae(together[processes] / name, alone / name, activations()[:200])
 

@@ -10,6 +10,7 @@ from torch.nn.functional import normalize
 from isotrope.kernels import kernels_for
 
 _FINAL_NORMS = "final_layer_norm", "ln_f", "norm", "final_layernorm", "norm_f"
+UNTRAINED_COSINE = 0.8
 Ranking = tuple[list[list[int]], list[list[float]]]
 
 
@@ -51,7 +52,12 @@ def moved_tokens(
     )
     unembedding = weight[ids.to(weight.device)].float()
     # What all logits share changes no probability.
-    unembedding -= unembedding.mean(0)
+    unembedding -= (mean := unembedding.mean(0))
+    # Tokens that training never met end up where the rows past the vocabulary do, and would top many lists.
+    if len(unused := weight[int(ids.max()) + 1 :]):
+        direction = normalize(unused.float().mean(0) - mean, dim=0)
+        trained = unembedding @ direction < UNTRAINED_COSINE * unembedding.norm(dim=1)
+        ids, unembedding = ids[trained.cpu()], unembedding[trained]
 
     def ranked(sign: int) -> Ranking:
         places, gains = _largest(sign * rows, unembedding, count)

@@ -139,8 +139,8 @@ class ContrastConfig(_OnGivenTexts):
 class AttributeConfig(_OnGivenTexts):
     """What each latent adds to a logit."""
 
-    method: Literal["gradient", "integrated"] = "gradient"
-    """Activation times the gradient, or times its mean on the way from no latents and no error to all."""
+    method: Literal["integrated", "gradient"] = "integrated"
+    """Activation times the mean gradient on the way from no latents to all, or times the gradient there."""
     steps: Annotated[Count, Field(le=1024)] = 16
     """Gradients taken along that way."""
     checked: CountOrZero = 10
