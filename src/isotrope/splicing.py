@@ -44,6 +44,10 @@ def splice(
     """
     if keep_error is None:
         keep_error = any(each is not None for each in (ablate, steer, clamp, edit))
+    if not isinstance(ablate, Iterable | None) or not all(
+        hasattr(each or {}, "items") for each in (steer, clamp)
+    ):
+        raise InputError("ablate takes a list of latents, and steer and clamp take {latent: value}")
     ablate = [] if ablate is None else list(ablate)
     if ablate and torch.as_tensor(ablate[0]).dtype == torch.bool:
         raise InputError("ablate takes the numbers of latents, not a mask")
@@ -78,8 +82,11 @@ def splice(
 def _in_units(values: dict[int, float], unit: Any, sae: SAE) -> dict[int, float]:
     if unit is None:
         return values
-    if len(typical := getattr(unit, "typical_top", ())) != sae.width:
+    if not hasattr(unit, "typical_top") or (
+        unit.seen.sae is not sae and unit.seen.sae.checksum() != sae.checksum()
+    ):
         raise InputError("unit takes what isotrope.profile gave for this SAE")
+    typical = unit.typical_top
     if unknown := [latent for latent in values if not typical[latent] > 0]:
         raise InputError(f"latent {unknown[0]} did not fire in the profile, so it has no unit")
     return {latent: value * float(typical[latent]) for latent, value in values.items()}

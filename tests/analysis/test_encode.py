@@ -83,6 +83,7 @@ def test_calls_share_a_model_for_as_long_as_the_sae_lives(trained):
     [
         (["w1", None], {}, "text 1 is a NoneType"),
         ({"text": "w1"}, {}, "not as a dict"),
+        (transformers.BatchEncoding({"input_ids": [[3]]}), {}, "not as a BatchEncoding"),
         ([[999]], {}, "outside the model's vocabulary"),
         ("w1", {"data": "sample"}, "no effect"),
         ("w1", {"layer": 0}, "was trained on"),

@@ -1,5 +1,7 @@
 """Attribution, and steering in units at chosen tokens."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -68,6 +70,30 @@ def test_attribution_with_the_saes_own_model(trained, model):
             isotrope.attribute(trained, TEXT, target)
 
 
+def test_a_model_object_is_used_as_it_is_at_each_call(trained, model):
+    half = copy.deepcopy(model).half()
+    with pytest.raises(InputError, match=r"model\.float"):
+        isotrope.attribute(trained, TEXT, model=half)
+    with pytest.raises(InputError, match="was trained on"):
+        isotrope.encode(trained, TEXT, model=half, layer=0)
+    own, ids, shift = half.float(), torch.tensor([[0, 7, 11, 42, 9, 9, 102]]), torch.linspace(-0.05, 0.05, 32)
+    before = isotrope.encode(trained, TEXT, model=own).pooled("max")
+    with own.gpt_neox.layers[1].register_forward_hook(lambda *call: call[2] + shift):
+        assert (isotrope.encode(trained, TEXT, model=own).pooled("max") != before).nnz
+        found = isotrope.attribute(trained, TEXT, lambda logits: logits[-1, 5], model=own)
+        assert found.value == pytest.approx(own(ids).logits[0, -1, 5].item(), abs=1e-5)
+
+
+def test_steps_are_added_until_the_attributions_add_up(model):
+    def remainder(**options):
+        found = isotrope.attribute(
+            placed(None), TEXT, lambda logits: (300 * logits[-1, 5]).sin(), model=model, **options
+        )
+        return abs(found.value - found.baseline - found.latents.sum() - found.error.sum())
+
+    assert remainder() < 0.1 < remainder(steps=16)
+
+
 def latents_within(model, sae, ids, **options):
     seen = []
     with isotrope.splice(model, sae, **options, edit=lambda latents: seen.append(latents) or latents):
@@ -86,6 +112,8 @@ def test_steering_and_clamping_in_units(trained, model, corpus):
     assert (edited[..., 2] == 0.5 * found.typical_top[2]).all()
     for options, message in [
         ({"steer": {3: 1}, "unit": found}, "has no unit"),
+        ({"ablate": 3}, "a list of latents"),
+        ({"steer": [3]}, "latent: value"),
         ({"steer": {3: 1}, "unit": 2.0}, "isotrope.profile"),
         ({"steer": {3: 1}, "clamp": {3: 1}}, "is clamped"),
         ({"steer": {3: 1}, "rows": [2]}, "no row 2"),
@@ -93,6 +121,11 @@ def test_steering_and_clamping_in_units(trained, model, corpus):
     ]:
         with pytest.raises(InputError, match=message):
             latents_within(model, sae, ids, **options)
+    with pytest.raises(InputError, match="for this SAE"):
+        latents_within(model, random_sae(d=32, width=sae.width), ids, steer={1: 1}, unit=found, layer=1)
+    for texts, options, message in ("corpus.jsonl", {}, "as data="), ([TEXT], {"tokens": 2}, "all the given"):
+        with pytest.raises(InputError, match=message):
+            isotrope.profile(sae, texts, **options)
 
 
 @pytest.mark.parametrize(

@@ -35,8 +35,10 @@ def endpoint(monkeypatch):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             state.requests.append((self.path, self.headers["Authorization"], body))
-            self.send_response(state.failures.pop(0) if state.failures else 200)
+            self.send_response(status := state.failures.pop(0) if state.failures else 200)
             self.end_headers()
+            if status != 200:
+                self.wfile.write(f"{self.headers['Authorization']} ".encode() * 20)
             self.wfile.write(
                 json.dumps(
                     {"choices": [{"message": {"content": answer(body["messages"][0]["content"])}}]}
@@ -124,3 +126,12 @@ def test_a_local_chat_model_writes_a_label(word_sae, corpus, source):
         isotrope.label(word_sae, judge="HuggingFaceTB/SmolLM2-135M", **options)
     with pytest.raises(InputError, match="http or https"):
         isotrope.label(word_sae, judge="mock", endpoint="localhost:8000", **options)
+
+
+@pytest.mark.parametrize("key", ["sk-0123456789abcdefghijklmnopqrstuvwxyz", "sk-0123\n456"])
+def test_no_error_shows_the_key(endpoint, monkeypatch, key):
+    monkeypatch.setenv(judges.KEY_VARIABLE, key)
+    endpoint.failures = [401]
+    with pytest.raises(isotrope.InputError, match=r"401|line break") as error:
+        judges.remote_judge(endpoint.address, "judge")(["Say OK."], 2)
+    assert "sk-" not in str(error.value)

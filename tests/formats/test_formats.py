@@ -122,7 +122,8 @@ def test_reads_gemma_scope(tmp_path):
         folder / "params.npz",
         **{k: v.numpy() for k, v in (BASE | {"b_enc": b, "threshold": THRESHOLD}).items()},
     )
-    check(sae := isotrope.load(folder), jump(X @ E + b))
+    (other := tmp_path / "gemma-scope-2b-pt-mlp").mkdir()
+    check(sae := isotrope.load(other / ".." / folder.relative_to(tmp_path)), jump(X @ E + b))
     assert sae.metadata == {"model_name": "google/gemma-2-2b", "hook_name": "blocks.12.hook_resid_post"}
 
 

@@ -39,7 +39,8 @@ class HookedModel:
     ) -> None:
         """Weights are not loaded before they are needed, which with a warm cache may be never."""
         self.files, self.device = files, device
-        self.weights = (LoadedModel if isinstance(files, LoadedFiles) else ResidentModel)(files, device)
+        self.is_users = isinstance(files, LoadedFiles)  # so it may have hooks
+        self.weights = (LoadedModel if self.is_users else ResidentModel)(files, device)
         self._asked = locate_spans(files.skeleton, layer, transcode, input_layer)
         self.exclusion, self.precision, self.later_precision = (
             Exclusion(),
@@ -201,7 +202,9 @@ class HookedModel:
             elif not self.weights.has_head and self.weights.head_path:
                 stack.enter_context(replaced_forward(model.get_output_embeddings(), passed))
             for point in points:
-                stack.enter_context(tapped(model, self.files.blocks, point, partial(keep, point)))
+                stack.enter_context(
+                    tapped(model, self.files.blocks, point, partial(keep, point), self.is_users)
+                )
             model(input_ids=token_ids(tokens), use_cache=False)
         if missed := [point for point in points if point not in values]:
             raise InputError(f"the model never runs module '{missed[0].module}'")
@@ -215,7 +218,11 @@ class HookedModel:
     def writing(self, x: Tensor) -> AbstractContextManager[None]:
         """Within this, the model has x at the hook point."""
         return tapped(
-            self.weights.model, self.files.blocks, self.point, lambda old: x.to(old).reshape(old.shape)
+            self.weights.model,
+            self.files.blocks,
+            self.point,
+            lambda old: x.to(old).reshape(old.shape),
+            self.is_users,
         )
 
     def logits(self, tokens: Tensor, x: Tensor) -> Tensor:
@@ -235,7 +242,7 @@ class HookedModel:
 
         They cannot where later blocks read more than the residual stream, such as shared keys.
         """
-        if self.point.hook != RESID_POST:
+        if self.point.hook != RESID_POST or self.is_users:
             return None
         model, outputs = self.whole(), []
         tokens = probe_tokens(model)

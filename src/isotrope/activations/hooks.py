@@ -88,8 +88,13 @@ def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator
 
 
 @contextmanager
-def tapped(model: Any, blocks: str, point: HookPoint, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    """Within this, `change` maps the value at a proven point to the one that the model goes on with."""
+def tapped(
+    model: Any, blocks: str, point: HookPoint, change: Callable[[Tensor], Tensor], after_hooks: bool = False
+) -> Iterator[None]:
+    """Within this, `change` maps the value at a proven point to the one that the model goes on with.
+
+    The module's forward hooks see the change, unless it comes `after_hooks` and sees theirs.
+    """
     module, stream = model.get_submodule(point.module), list[Tensor]()
     forward = module.forward
 
@@ -109,15 +114,16 @@ def tapped(model: Any, blocks: str, point: HookPoint, change: Callable[[Tensor],
         x = changed(module_input(args, keywords))
         return ((x, *args[1:]), keywords) if args else (args, keywords | {"hidden_states": x})
 
-    def at_output(*args: Any, **keywords: Any) -> Any:
-        output = forward(*args, **keywords)
+    def at_output(output: Any) -> Any:
         return with_first(output, changed(first_of(output)))
 
     with ExitStack() as stack:
         if point.at_input:
             stack.enter_context(module.register_forward_pre_hook(at_input, with_kwargs=True))
+        elif after_hooks:
+            stack.enter_context(module.register_forward_hook(lambda *call: at_output(call[2])))
         else:
-            stack.enter_context(replaced_forward(module, at_output))
+            stack.enter_context(replaced_forward(module, lambda *args, **kw: at_output(forward(*args, **kw))))
         if point.with_stream:
             stack.enter_context(_remembering_input(model.get_submodule(blocks)[point.block], stream))
         yield

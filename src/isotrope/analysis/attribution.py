@@ -10,6 +10,7 @@ from scipy import sparse
 from torch import Tensor
 
 from isotrope.activations.hooked_model import HookedModel
+from isotrope.activations.mixed_precision import FLOAT32
 from isotrope.analysis.display import Shown
 from isotrope.analysis.opening import Loaded, name_of, open_with_model
 from isotrope.analysis.passages import checked_texts, context_rows
@@ -24,6 +25,8 @@ from isotrope.text.padding import token_ids
 
 # From a text's [positions, vocabulary] logits to one number.
 Metric = Callable[[Tensor], Tensor]
+# Until the attributions add up, but for this share of the tokens' absolute ones.
+STEPS_TRIED, LARGEST_REMAINDER = (16, 64, 256), 0.01
 
 
 class Effect(NamedTuple):
@@ -52,7 +55,8 @@ class Attribution(Shown):
     def _parts(self) -> Iterable[Any]:
         yield (
             f"{self.target} is {self.value:.3g}, and {self.baseline:.3g} without the latents and the error. "
-            f"Latents are given {self.latents.sum():+.3g}, and the error {self.error.sum():+.3g}."
+            f"Latents are given {self.latents.sum():+.3g}, and the error {self.error.sum():+.3g}. "
+            f"That leaves {self.value - self.baseline - self.latents.sum() - self.error.sum():+.2g}."
         )
         rows = ([each.position, self.tokens[each.position], *each[1:]] for each in self.top)
         yield [["Position", "Token", "Latent", "Activation", "Attribution", "Real ablation"], *rows]
@@ -98,6 +102,11 @@ def attribute(
     """
     loaded = Loaded.taken_from(options)
     config = AttributeConfig.of(config, options)
+    if loaded.model is not None and torch.finfo(loaded.model.dtype).bits < 32:
+        raise InputError(
+            f"in {loaded.model.dtype} the rounding of the logits can exceed a latent's effect; "
+            "call model.float(), or give the model's name, which takes no more memory than its checkpoint"
+        )
     (sae,), hooked = open_with_model([(name_of(sae), sae)], config, loaded)
     is_one_list = not isinstance(text, str) and not (
         isinstance(text, list) and text and isinstance(text[0], dict)
@@ -107,8 +116,14 @@ def attribute(
     )
     if more:
         raise InputError(f"the text is longer than a context of {len(first):,} tokens")
-    with torch.inference_mode(False), torch.no_grad():
-        return _attribute(sae, hooked, torch.from_numpy(first)[None].to(hooked.device), target, config)
+    # A latent's effect may be smaller than the error of 16-bit products.
+    shared = hooked.precision, hooked.later_precision
+    hooked.use(FLOAT32, FLOAT32)
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            return _attribute(sae, hooked, torch.from_numpy(first)[None].to(hooked.device), target, config)
+    finally:
+        hooked.use(*shared)
 
 
 def _attribute(
@@ -135,17 +150,24 @@ def _attribute(
         at = torch.lerp(start, x, share).requires_grad_()
         return torch.autograd.grad(measured(at), at)[0]
 
-    # Gauss and Legendre's nodes need fewer steps than even ones.
-    nodes, weights = (
-        np.polynomial.legendre.leggauss(config.steps) if config.method == "integrated" else ([1], [2])
-    )
-    slope = torch.stack(
-        [gradient((node + 1) / 2) * (weight / 2) for node, weight in zip(nodes, weights, strict=True)]
-    ).sum(0)
+    def mean_gradient(steps: int) -> Tensor:
+        # Gauss and Legendre's nodes need fewer steps than even ones.
+        nodes = zip(*np.polynomial.legendre.leggauss(steps), strict=True)
+        return sum((gradient((node + 1) / 2) * (weight / 2) for node, weight in nodes), torch.zeros_like(x))
+
+    value, baseline = float(measured(x)), float(measured(start))
+    if config.method == "gradient":
+        slope = gradient(1)
+    else:
+        for steps in [config.steps] if config.steps else STEPS_TRIED:
+            slope = mean_gradient(steps)
+            parts = (slope * (x - start)).sum(1)
+            if abs(parts.sum() - (value - baseline)) <= LARGEST_REMAINDER * parts.abs().sum():
+                break
     along = at_entries(
         kernels_for(x.device, torch.float32), code, slope * scale, sae.W_dec, torch.zeros_like(sae.b_enc)
     )
-    shares, positions, value, top = along * code.values, code.tokens(), float(measured(x)), []
+    shares, positions, top = along * code.values, code.tokens(), []
     for entry in shares.abs().topk(min(config.checked, len(shares))).indices.tolist():
         position, latent, activation = (
             int(positions[entry]),
@@ -161,6 +183,4 @@ def _attribute(
         tuple(each.cpu().numpy() for each in (shares, code.latents, code.offsets)), code.shape
     )
     spelt = Speller(hooked.files.tokenizer).tokens(ids[0].tolist())
-    return Attribution(
-        spelt, name, value, float(measured(start)), matrix, (slope * error).sum(1).cpu().numpy(), top
-    )
+    return Attribution(spelt, name, value, baseline, matrix, (slope * error).sum(1).cpu().numpy(), top)

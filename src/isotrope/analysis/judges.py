@@ -8,6 +8,7 @@ import urllib.request
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from http.client import HTTPException
 from urllib.parse import urlsplit
 
 import torch
@@ -27,7 +28,9 @@ REQUESTS_AT_ONCE, PATIENCE_SECONDS, RETRY_SECONDS = 8, 120, (2, 10, 30)
 def remote_judge(endpoint: str, model: str) -> Judge:
     if urlsplit(endpoint).scheme not in ("http", "https") or urlsplit(endpoint).username:
         raise InputError(f"--endpoint should be an http or https address, with any key in ${KEY_VARIABLE}")
-    parts = urlsplit(endpoint)
+    key, parts = os.environ.get(KEY_VARIABLE, "").strip(), urlsplit(endpoint)
+    if not (key.isascii() and key.isprintable()):
+        raise InputError(f"${KEY_VARIABLE} holds a line break or another character that no key has")
     address = parts._replace(
         path=parts.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
     ).geturl()
@@ -42,10 +45,15 @@ def remote_judge(endpoint: str, model: str) -> Judge:
         request = urllib.request.Request(
             address, json.dumps(body).encode(), {"Content-Type": "application/json"}
         )
-        if key := os.environ.get(KEY_VARIABLE, "").strip():
+        if key:
             request.add_unredirected_header("Authorization", f"Bearer {key}")
         with explained(
-            f"{parts.netloc} gave no answer from '{model}'", OSError, ValueError, LookupError, TypeError
+            f"{parts.netloc} gave no answer from '{model}'",
+            OSError,
+            HTTPException,
+            ValueError,
+            LookupError,
+            TypeError,
         ):
             for wait in (*RETRY_SECONDS, None):
                 try:
@@ -53,8 +61,8 @@ def remote_judge(endpoint: str, model: str) -> Judge:
                         return str(json.load(response)["choices"][0]["message"]["content"] or "")
                 except urllib.error.HTTPError as error:
                     if wait is None or (error.code != 429 and error.code < 500):
-                        cause = " ".join(error.read(300).decode(errors="replace").split())
-                        raise OSError(f"{error} {cause.replace(key, '***') if key else cause}") from None
+                        cause = " ".join(f"{error} {error.read().decode(errors='replace')}".split())
+                        raise OSError((cause.replace(key, "***") if key else cause)[:300]) from None
                     time.sleep(wait)
         raise AssertionError
 

@@ -17,7 +17,7 @@ from isotrope.commands.given import Given, opened
 from isotrope.config import UseOptions
 from isotrope.devices import use_device
 from isotrope.errors import InputError
-from isotrope.evaluation.target import EvalTarget, check_compatible, check_layout, sample_contexts, target_of
+from isotrope.evaluation.target import EvalTarget, check_compatible, check_place, sample_contexts, target_of
 from isotrope.sae import SAE
 
 _by_place: WeakValueDictionary[Any, HookedModel] = WeakValueDictionary()
@@ -58,13 +58,19 @@ def open_with_model(
     if loaded.model is not None:
         config = config.model_copy(update={"model": saes[0].metadata.get("model_name") or "loaded"})
     target = target_of(saes[0], named[0][0], config)
-    place = target, device, config.precision, id(loaded.model), id(loaded.tokenizer)
-    if (hooked := _by_place.get(place)) is None:
-        hooked = _by_place[place] = _hooked(target, config, device, loaded)
+    if loaded.model is not None:
+        # Nothing is kept about it, since its owner may change it between calls.
+        hooked = _hooked_as_it_is(target, device, loaded)
+        for (name, _), sae in zip(named, saes, strict=True):
+            check_place(sae, name, hooked, config.transfer)
+        return saes, hooked
+    if (place := (target, device, config.precision)) in _by_place:
+        hooked = _by_place[place]
+    else:
+        target.calibrate(hooked := target.hooked(device), config.precision)
+        _by_place[place] = hooked
     for (name, given), sae in zip(named, saes, strict=True):
-        if loaded.model is not None:
-            check_layout(sae, name, hooked.layout, f"{hooked.point.name} of this model")
-        elif not isinstance(given, SAE) or _kept_for.get(given) is not hooked or config.transfer:
+        if not isinstance(given, SAE) or _kept_for.get(given) is not hooked or config.transfer:
             check_compatible(sae, name, hooked, config.transfer)
         if isinstance(given, SAE):
             _kept_for[given] = hooked
@@ -81,10 +87,7 @@ def _on_device(given: Given, device: torch.device, kernels: str) -> SAE:
     return given if as_it_is else opened(given, device, kernels)  # type: ignore[return-value]
 
 
-def _hooked(target: EvalTarget, config: UseOptions, device: torch.device, loaded: Loaded) -> HookedModel:
-    if loaded.model is None:
-        target.calibrate(hooked := target.hooked(device), config.precision)
-        return hooked
+def _hooked_as_it_is(target: EvalTarget, device: torch.device, loaded: Loaded) -> HookedModel:
     files = LoadedFiles(loaded.model, loaded.tokenizer, target.chat)
     hooked = HookedModel(files, target.layer, device, target.transcodes, target.input_layer)
     special, limit = tuple(files.vocabulary.special), target.max_norm

@@ -1,6 +1,6 @@
 """Runs of tokens with their latents: what every analysis reads, from texts, a corpus or a store."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,7 +60,7 @@ def _read(hooked: HookedModel, rows: Sequence[np.ndarray], documents: Sequence[A
 def checked_texts(texts: Any) -> Iterator[Document]:
     """One text or conversation, or any iterable of texts, conversations or rows of token ids."""
     is_chat = isinstance(texts, list) and bool(texts) and isinstance(texts[0], dict) and "role" in texts[0]
-    if isinstance(texts, dict) or not isinstance(texts, Iterable) or hasattr(texts, "columns"):
+    if isinstance(texts, Mapping) or not isinstance(texts, Iterable) or hasattr(texts, "columns"):
         raise InputError(f"give texts as a list or another iterable, not as a {type(texts).__name__}")
     for number, text in enumerate([texts] if isinstance(texts, str) or is_chat else texts):
         match text.tolist() if isinstance(text, Tensor | np.ndarray) else text:
@@ -72,7 +72,7 @@ def checked_texts(texts: Any) -> Iterator[Document]:
                 yield np.array(ids)
             case _:
                 raise InputError(
-                    f"text {number} is a {type(text).__name__}, not a string, a conversation or token ids"
+                    f"text {number} is a {type(text).__name__}, not a string, a chat or one row of token ids"
                 )
 
 

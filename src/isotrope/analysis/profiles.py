@@ -1,6 +1,7 @@
 """`isotrope.profile`: what latents fire on, and which output tokens they move."""
 
 import itertools
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -179,7 +180,11 @@ def passages_for(
 ) -> Iterator[passages.Passages]:
     if (texts is not None) + len(config.changed("data", "activations")) > 1:
         raise InputError("give only one of texts, --data and --activations")
+    if isinstance(texts, str | os.PathLike):
+        raise InputError("give texts as a list, and a file or data set as data=")
     if texts is not None:
+        if config.changed("tokens"):
+            raise InputError("all the given texts are read; tokens= is for data= and activations=")
         return passages.from_texts(hooked, texts, config.context)
     if not config.activations:
         return passages.from_corpus(hooked, contexts_of(hooked.files, config), config.tokens)

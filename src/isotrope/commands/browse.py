@@ -39,7 +39,7 @@ def browse(
     )
     folder.require("index.html", "data/index.js")
     shown = digest([list(each.items()) for each in labels.values()]) if labels else None
-    if not folder.finished or (labels and folder.record.get("labels") != shown):
+    if not folder.finished or hooked.is_users or (labels and folder.record.get("labels") != shown):
         profiles = observe(opened, hooked, passages_for(opened, hooked, config), config)
         note("Writing the pages.", config.quiet)
         with folder.claimed():

@@ -32,6 +32,8 @@ def label(sae: Given, config: LabelConfig | None = None, /, **options: Any) -> L
             "by_endpoint": bool(config.endpoint),
         }
         folder = JobFolder(config.out, labels.RECORD, settings | identity)
+        if folder.finished and hooked.is_users:
+            raise InputError(f"{config.out} has labels already, and a model object may have changed since")
         if folder.finished:
             return Labels.read(config.out)
         done = dict(Labels.read(config.out)) if folder.record else {}

@@ -141,8 +141,8 @@ class AttributeConfig(_OnGivenTexts):
 
     method: Literal["integrated", "gradient"] = "integrated"
     """Activation times the mean gradient on the way from no latents to all, or times the gradient there."""
-    steps: Annotated[Count, Field(le=1024)] = 16
-    """Gradients taken along that way."""
+    steps: Annotated[Count, Field(le=1024)] | None = None
+    """Gradients taken along that way. By default 16, then 64 and 256 until the attributions add up."""
     checked: CountOrZero = 10
     """How many of the largest attributions are held against a real ablation."""
 

@@ -143,20 +143,24 @@ def check_layout(sae: SAE, name: str, layout: Layout, place: str) -> None:
         raise InputError(f"{name} takes {sae.d_in} dimensions, but {place} has {layout.d_in}")
 
 
-def check_compatible(sae: SAE, name: str, hooked: HookedModel, transfer: bool) -> None:
-    """An SAE on the wrong activations should get an error, not a score."""
-    point, own = hooked.point, recorded_layer(sae)
-    check_layout(sae, name, hooked.layout, place := f"{point.name} of {hooked.files.name}")
-    if transfer:
-        return
-    surely_its_model = check_model(sae, name, hooked.files)
-    if own:
+def check_place(sae: SAE, name: str, hooked: HookedModel, transfer: bool) -> None:
+    check_layout(sae, name, hooked.layout, f"{hooked.point.name} of {hooked.files.name or 'this model'}")
+    if (own := recorded_layer(sae)) and not transfer:
         asked = locate_spans(hooked.files.skeleton, own, sae.layout.transcodes, recorded_input(sae))
         for its, used in zip(map(hooked.proven, asked), hooked.points, strict=True):
             if its.hook_name != used.hook_name:
                 raise InputError(
                     f"{name} was trained on {its.name}, not {used.name}; add --transfer if that is meant"
                 )
+
+
+def check_compatible(sae: SAE, name: str, hooked: HookedModel, transfer: bool) -> None:
+    """An SAE on the wrong activations should get an error, not a score."""
+    check_layout(sae, name, hooked.layout, place := f"{hooked.point.name} of {hooked.files.name}")
+    if transfer:
+        return
+    surely_its_model = check_model(sae, name, hooked.files)
+    check_place(sae, name, hooked, transfer)
     if surely_its_model:
         return
     rows = hooked.read(tokens := sample_contexts(hooked.files)[:16])

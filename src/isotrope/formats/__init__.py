@@ -36,7 +36,7 @@ def load(
     """
     source = source if sae_id in (None, "", ".") else f"{os.fspath(source)}/{sae_id}"
     if (path := expanded(source)).exists():
-        weights = local_weights(path).absolute()
+        weights = Path(os.path.abspath(local_weights(path)))
     elif (
         isinstance(source, str)
         and not Path(path.parts[0]).exists()

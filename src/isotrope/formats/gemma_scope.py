@@ -40,7 +40,7 @@ def read_first(weights: Path, _listing: Listing) -> SAE:
     ):
         found = {name: torch.from_numpy(file[name]) for name in file}
     path, metadata = weights.as_posix(), dict[str, Any]()
-    release = re.search(r"gemma-scope-(\d+b)-(pt|it)-(res|mlp|att|transcoders)", path)
+    release = re.search(r".*gemma-scope-(\d+b)-(pt|it)-(res|mlp|att|transcoders)", path)
     if release:
         metadata["model_name"] = f"google/gemma-2-{release[1]}" + "-it" * (release[2] == "it")
     transcodes = bool(release and release[3] == "transcoders")

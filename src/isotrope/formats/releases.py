@@ -5,6 +5,7 @@ import gzip
 import json
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -38,11 +39,10 @@ def on_the_hub(source: str) -> str:
 
 
 def listing_of(path: Path) -> Listing:
-    """By the name of a folder above it, which is its repository's in the Hub's cache and in a clone."""
-    folders = {part.rpartition("--")[2].lower() for part in path.parts}
+    """By the nearest name above it, which is its repository's in the Hub's cache and in a clone."""
     text = f"{path.as_posix()}/"
-    for release in releases().values():
-        if release["repository"].partition("/")[2].lower() in folders:
+    for folder, release in product(reversed(path.parts), releases().values()):
+        if release["repository"].partition("/")[2].lower() == folder.rpartition("--")[2].lower():
             known = {
                 name: release[name]
                 for name in ("model", "processing", "normalisation", "unsupported")
