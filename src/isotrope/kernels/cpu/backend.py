@@ -42,7 +42,8 @@ class CpuKernels(PortableKernels):
     def top_k(self, x: Tensor, encoder: Tensor, bias: Tensor, k: int) -> SparseCode:
         """An int8 product draws up a shortlist, which is then scored in `dtype`."""
         exact = self.dtype == torch.float32
-        listed = k + k // (2 if exact else 8) + 8
+        # Among many latents a longer list costs little, and spares most tokens the second round below.
+        listed = max(k + k // 2 + 8, len(encoder) // 200) if exact else k + k // 8 + 8
         if len(encoder) < LATENTS_PER_LISTED[self.dtype] * listed or not self._screens(x):
             return super().top_k(x, encoder, bias, k)
         x, bias, rows = x.float(), bias.float(), self.rounded("weight", encoder, self.row_dtype)
