@@ -140,24 +140,28 @@ def _attribute(
     metric, name = _metric(hooked, target, hooked.logits(ids, x[None])[0].float())
 
     def measured(at: Tensor) -> Tensor:
-        number = metric(hooked.logits(ids, at[None])[0].float())
-        if not isinstance(number, Tensor) or number.numel() != 1 or number.requires_grad != at.requires_grad:
+        """The number, summed over [versions, positions, d] activations."""
+        numbers = list(map(metric, hooked.logits(ids.expand(len(at), -1), at).float()))
+        first = numbers[0]
+        if not isinstance(first, Tensor) or first.numel() != 1 or first.requires_grad != at.requires_grad:
             raise InputError("the target must give a tensor of one number that depends on the logits")
-        return number.sum()
+        return torch.stack(numbers).sum()
 
     @torch.enable_grad()
-    def gradient(share: float) -> Tensor:
-        at = torch.lerp(start, x, share).requires_grad_()
+    def gradients(shares: Tensor) -> Tensor:
+        at = torch.lerp(start, x, shares[:, None, None]).requires_grad_()
         return torch.autograd.grad(measured(at), at)[0]
 
     def mean_gradient(steps: int) -> Tensor:
         # Gauss and Legendre's nodes need fewer steps than even ones.
-        nodes = zip(*np.polynomial.legendre.leggauss(steps), strict=True)
-        return sum((gradient((node + 1) / 2) * (weight / 2) for node, weight in nodes), torch.zeros_like(x))
+        nodes, weights = map(x.new_tensor, np.polynomial.legendre.leggauss(steps))
+        size = max(min(hooked.logit_tokens, 256) // len(x), 1)
+        batches = zip(((nodes + 1) / 2).split(size), (weights / 2).split(size), strict=True)
+        return sum((torch.tensordot(w, gradients(shares), 1) for shares, w in batches), torch.zeros_like(x))
 
-    value, baseline = float(measured(x)), float(measured(start))
+    value, baseline = float(measured(x[None])), float(measured(start[None]))
     if config.method == "gradient":
-        slope = gradient(1)
+        slope = gradients(x.new_ones(1))[0]
     else:
         for steps in [config.steps] if config.steps else STEPS_TRIED:
             slope = mean_gradient(steps)
@@ -177,7 +181,7 @@ def _attribute(
         ablated = x.clone()
         ablated[position] -= activation * scale[position] * sae.W_dec[latent]
         top.append(
-            Effect(position, latent, activation, float(shares[entry]), value - float(measured(ablated)))
+            Effect(position, latent, activation, float(shares[entry]), value - float(measured(ablated[None])))
         )
     matrix = sparse.csr_array(
         tuple(each.cpu().numpy() for each in (shares, code.latents, code.offsets)), code.shape
