@@ -8,9 +8,9 @@ import tempfile
 from dataclasses import astuple
 
 import torch
-import transformers
-from harness import ALLOCATOR, median_seconds, timed
+from harness import ALLOCATOR, timed
 from ours import product_rate
+from stock_model import stock_rate
 
 import isotrope
 from isotrope.activations.mixed_precision import PRECISIONS
@@ -30,14 +30,6 @@ parser.add_argument("--stock", action="store_true", help="Print the stock rate a
 args = parser.parse_args()
 
 
-@torch.inference_mode()
-def stock_rate():
-    model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    del model.get_submodule(blocks_path(model))[args.layer + 1 :]
-    batches = {size: torch.randint(1000, (3, size // args.context, args.context)) for size in (1024, 2048)}
-    return max(size / median_seconds(model.base_model, each, warm_up=1) for size, each in batches.items())
-
-
 def floor_rate(store):
     """Kept tokens a second, if nothing but the layers' products and causal attention's took time."""
     model, cpu = ModelFiles(args.model).skeleton, torch.device("cpu")
@@ -51,7 +43,7 @@ def floor_rate(store):
 
 
 if args.stock:
-    print(stock_rate())
+    print(stock_rate(args.model, args.layer, args.context))
 else:
     stock = float(subprocess.check_output([sys.executable, *sys.argv, "--stock"], env=os.environ | ALLOCATOR))
     spent, write_shards = [], collect._write_shards

@@ -6,25 +6,27 @@ import torch
 from harness import median_seconds
 
 from isotrope.config import SaeOptions, SyntheticOptions
+from isotrope.devices import model_dtype
 from isotrope.kernels import kernels_for
 from isotrope.kernels.matmul import linear, packed
 from isotrope.layout import Layout
 from isotrope.simulation.features import TRAINING, TrueFeatures
 from isotrope.training.initialisation import initialise
 from isotrope.training.presets import make_recipe
-from isotrope.training.space import WhitenedSpace
+from isotrope.training.space import Whiten, WhitenedSpace
 from isotrope.training.trainer import Trainer
 from isotrope.whitening import Moments
 
 
-def start(batches, dtype, moments=None, kernels="auto", **options):
+def start(batches, dtype, moments=None, kernels="auto", exact=False, **options):
     """A trainer, and its whole step on raw activations."""
     size, d = batches[0].shape
     recipe = make_recipe(SaeOptions(**{"batch_size": size, "tokens": 1000 * size} | options), Layout.of(d))
     space = WhitenedSpace.fit(recipe.whitening, Layout.of(d), moments or Moments.of(batches), batches[0])
-    trainer = Trainer(recipe, space, kernels_for(batches[0].device, dtype, kernels))
+    trainer = Trainer(recipe, space, kernels_for(batches[0].device, dtype, kernels, exact))
     initialise(trainer, itertools.cycle(batches))
-    return trainer, lambda x: trainer.step(trainer.whiten(x))
+    whiten = Whiten(space, trainer.device, dtype if exact else model_dtype(trainer.device))
+    return trainer, lambda x: trainer.step(whiten(x))
 
 
 def product_rate(device, dtype):
@@ -47,3 +49,13 @@ def activations(d, size, device):
     truth = TrueFeatures(SyntheticOptions(dimensions=d, features=4096), seed=0)
     rows = torch.cat([x for x, _ in truth.first(TRAINING, max(8 * size, 8192))])
     return [each.clone() for each in rows.to(device).split(size)]
+
+
+def padded_activations(context, task):
+    """[texts, 128, d], with zeros for the tokens that do not count, as sae-bench holds them."""
+    padded = torch.zeros(len(task.texts), 128, context.hooked.layout.columns)
+    for shard in context.shards(task):
+        kept = shard.x * context.hooked.kept(shard.x, shard.tokens)[0][:, None]
+        for text, x in zip(shard.texts, kept.split(shard.lengths.tolist()), strict=True):
+            padded[text, : len(x)] = x
+    return padded

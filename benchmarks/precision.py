@@ -1,16 +1,12 @@
-"""What the int8 shortlist and 16-bit products cost a trained SAE, on activations from `isotrope collect`."""
+"""What int8 and 16-bit products cost a trained SAE, on activations from `isotrope collect`."""
 
 import argparse
-import contextlib
 import tempfile
-from unittest.mock import patch
 
 import numpy as np
-from harness import print_table
 
 from isotrope.commands.train import train_configs
 from isotrope.config import TrainConfig
-from isotrope.kernels.cpu.backend import CpuKernels
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("store")
@@ -28,18 +24,10 @@ def explained_variance(seed, precision):
         return train_configs([config], with_model=False)[0].scores["explained_variance"]
 
 
-def over_seeds(precision, shortlist):
-    with contextlib.nullcontext() if shortlist else patch.object(CpuKernels, "_screens", lambda *_: False):
-        return np.array([explained_variance(seed, precision) for seed in range(args.seeds)])
-
-
-exact = over_seeds("float32", shortlist=False)
-rows = [["Precision, with the shortlist", "Mean change", "Its standard error", "Least", "Most"]]
-for precision in "float32", "auto":
-    changes = over_seeds(precision, shortlist=True) - exact
-    figures = changes.mean(), changes.std(ddof=1) / args.seeds**0.5, changes.min(), changes.max()
-    rows.append([precision, *(f"{each:.4f}" for each in figures)])
-print_table(*rows)
-print(
-    f"Without either, explained variance is {exact.mean():.4f}, and seeds deviate by {exact.std(ddof=1):.4f}."
+exact, fast = (
+    np.array([explained_variance(seed, precision) for seed in range(args.seeds)])
+    for precision in ("float32", "auto")
 )
+changes = fast - exact
+print(f"In float32, explained variance is {exact.mean():.4f}, and seeds deviate by {exact.std(ddof=1):.4f}.")
+print(f"The default changes it by {changes.mean():+.4f} ± {changes.std(ddof=1) / args.seeds**0.5:.4f}.")

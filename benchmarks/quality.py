@@ -1,93 +1,124 @@
-"""The time to reach the explained variance that the peers reach, on activations from `isotrope collect`.
+"""The time that our defaults take to the quality of the best-tuned peer, from a store and from text.
 
-A peer's time is its steps alone. Ours is a whole run, from the store to the saved and scored SAE.
+Both sides are timed over whole runs, up to the saved SAE. One scorer gives explained variance and the CE
+score on the store's held-out text, and we must match both. From text, a peer's time is that of its run on
+the store, plus a stock forward pass for each token: it pays nothing for tokenising or shuffling.
 """
 
 import argparse
-import functools
-import json
-import tempfile
+import math
+import shutil
+import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
-from harness import ask_peer, print_table, timed
+from harness import ask_peer, print_table
+from search import kept
+from stock_model import stock_rate
 
 from isotrope.activations.batches import Batches, Cursor
 from isotrope.activations.store import Store
 from isotrope.commands.train import train_configs
 from isotrope.config import TrainConfig
 from isotrope.devices import fast_dtype
+from isotrope.evaluation.held_out import held_out_scores
+from isotrope.formats.saelens import WEIGHTS
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("store", type=Path)
-parser.add_argument("work", type=Path, help="Keeps the peers' results, which take long and are not timed.")
+parser.add_argument("store", type=Path, help="From `isotrope collect`.")
+parser.add_argument("work", type=Path, help="Keeps every run's result, so that this can be resumed.")
+parser.add_argument("--data", nargs="+", required=True, help="The store's text.")
 parser.add_argument("--width", type=int, default=2048)
 parser.add_argument("--k", type=int, default=32)
-parser.add_argument("--tokens", type=int, default=8_192_000)
-parser.add_argument("--sparsify", type=float, nargs="*", default=[], help="Rates to try besides its default.")
-parser.add_argument("--saelens", type=float, nargs="*", default=[], help="Rates to try besides its default.")
 parser.add_argument(
-    "--ladder",
-    type=int,
-    nargs="*",
-    default=[250, 350, 500, 700, 1000, 1400, 2000, 2800, 4000],
-    help="Our runs' lengths, in thousands of tokens.",
+    "--lengths", type=int, nargs="+", required=True, help="Of the peers' runs, in tokens, rising."
+)
+parser.add_argument(
+    "--searched", type=float, default=math.inf, help="Longer runs take the best point so far."
 )
 args = parser.parse_args()
-store, cpu = Store(args.store), torch.device("cpu")
-args.work.mkdir(exist_ok=True)
-if not (rows := args.work.resolve() / "rows.npy").exists():
-    out = np.lib.format.open_memmap(
-        partial := rows.with_stem("partial"),
-        "w+",
-        np.float16,
-        (store.size // 4096 * 4096, store.layout.columns),
-    )
-    for i, x in enumerate(Batches(store, 4096, store.size // 4096, 0, cpu).read(Cursor(), 0)):
+store, cpu, work = Store(args.store), torch.device("cpu"), args.work.resolve()
+model, layer, context = store.provenance.model, store.options["layer"], store.provenance.context
+FIGURES = "explained_variance", "ce_loss_score"
+
+
+def write_rows(path):
+    steps = min(store.size, args.lengths[-1]) // 4096
+    shape = steps * 4096, store.layout.columns
+    out = np.lib.format.open_memmap(path.with_stem("partial"), "w+", np.float16, shape)
+    for i, x in enumerate(Batches(store, 4096, steps, 0, cpu).read(Cursor(), 0)):
         out[4096 * i : 4096 * (i + 1)] = x.numpy()
     out.flush()
-    partial.rename(rows)
+    path.with_stem("partial").rename(path)
 
 
-def peer_run(peer, lr, tokens):
-    shape = {"width": args.width, "k": args.k, "reduced": fast_dtype(cpu) == torch.bfloat16}
-    data = {"rows": str(rows), "held_out": store.held_out(), "tokens": tokens}
-    return ask_peer("trainers", "trainer_quality.py", peer=peer, lr=lr, **data, **shape)
+def model_seconds():
+    """For a token, in the faster format. sparsify runs all the blocks, and SAELens stops at the layer."""
+    dtypes = {torch.float32, fast_dtype(cpu)} - {torch.int16}
+    whole, stopped = (
+        1 / max(stock_rate(model, end, context, each) for each in dtypes) for end in (None, layer)
+    )
+    return {
+        "From the store": {"sparsify": 0, "SAELens": 0},
+        "From text": {"sparsify": whole, "SAELens": stopped},
+        "From text, if sparsify stopped at the layer": {"sparsify": stopped, "SAELens": stopped},
+    }
 
 
-def peer_quality(peer, lr):
-    if not (path := args.work / f"{peer}-{args.width}-{args.k}-{args.tokens}-{lr:.3g}.json").exists():
-        path.write_text(json.dumps(peer_run(peer, lr, args.tokens)["explained_variance"]))
-    return json.loads(path.read_text())
+def scores_of(folder):
+    ((scores, _),) = held_out_scores([Path(folder)], store, cpu, with_model=True)
+    return {name: scores[name] for name in (*FIGURES, "dead_share")}
 
 
-@functools.cache
-def our_run(whitening, tokens):
-    with tempfile.TemporaryDirectory() as out:
-        options = {"width": args.width, "k": args.k, "whitening": whitening, "tokens": tokens, "quiet": True}
-        config = TrainConfig(activations=args.store, out=out, **options)
-        seconds, (result,) = timed(lambda: train_configs([config], with_model=False))
-    print(f"{whitening}, {tokens:,} tokens, {seconds:.1f} s: {result.scores}", flush=True)
-    return seconds, result.scores["explained_variance"]
+def our_run(from_text, tokens):
+    source = {"model": model, "layer": layer, "data": args.data} if from_text else {"activations": args.store}
+    shutil.rmtree(out := work / "ours", ignore_errors=True)
+    config = TrainConfig(**source, width=args.width, k=args.k, tokens=tokens, out=out, quiet=True)
+    start = time.time()
+    train_configs([config], with_model=False)
+    return {"tokens": tokens, "seconds": (out / WEIGHTS).stat().st_mtime - start, **scores_of(out)}
 
 
-def our_time(whitening, target, peer_seconds):
-    for tokens in (1000 * each for each in args.ladder):
-        seconds, reached = our_run(whitening, tokens)
-        if reached >= target:
-            return f"{seconds:.0f} s, {tokens:,} tokens: {peer_seconds / seconds:.1f}x"
-    return f"not reached: {reached:.4f} in {seconds:.0f} s"
+def shortest(run, target):
+    """The first run that matches the target, of lengths that rise by a factor of 2^(1/4)."""
+
+    def at(rung):
+        return run(tokens=int(round(args.lengths[-1] * 2 ** (rung / 4), -4)))
+
+    def matches(rung):
+        return all(at(rung)[name] >= target[name] for name in FIGURES)
+
+    rung = -6
+    while matches(rung) and matches(rung - 1):
+        rung -= 1
+    while not matches(rung) and rung < 4:
+        rung += 1
+    return at(rung), matches(rung)
 
 
-rates = {"sparsify": [5e-3 / (args.width / 2**14) ** 0.5, *args.sparsify], "SAELens": [3e-4, *args.saelens]}
-qualities = {peer: {lr: peer_quality(peer, lr) for lr in own} for peer, own in rates.items()}
-print(qualities, flush=True)
-table = [["Peer", "Rate", "Explained variance", "Its steps, s", "isotrope, plain", "isotrope, whitened"]]
-for peer, own in qualities.items() if args.ladder else ():
-    our_run("none", 20_000)  # compiles
-    seconds = peer_run(peer, rates[peer][0], 15 * 4096)["seconds_per_token"] * args.tokens
-    for label, lr in ("default", rates[peer][0]), ("best", max(own, key=own.get)):
-        ours = (our_time(whitening, own[lr], seconds) for whitening in ("none", "pca"))
-        table.append([peer, f"{lr:.2g}, {label}", f"{own[lr]:.4f}", f"{seconds:.0f}", *ours])
+work.mkdir(exist_ok=True)
+if not (work / "rows.npy").exists():
+    write_rows(work / "rows.npy")
+question = {"width": args.width, "k": args.k, "lengths": args.lengths, "searched": args.searched}
+peers = ask_peer(
+    "trainers",
+    "trainer_quality.py",
+    work=str(work),
+    held_out=store.held_out(),
+    reduced=fast_dtype(cpu) == torch.bfloat16,
+    model_seconds=kept(work / "model.jsonl", model_seconds)(),
+    **question,
+)
+our_run(from_text=True, tokens=50_000)  # compiles
+table = [["", "Trainer", "Tokens", "Explained variance", "CE score", "Dead", "Seconds", "Ratio"]]
+for way, peer in peers.items():
+    print(way, peer)
+    peer |= kept(work / "scores.jsonl", scores_of)(folder=peer["folder"])
+    ours, matched = shortest(partial(kept(work / "ours.jsonl", our_run), from_text="text" in way), peer)
+    ratio = f"{peer['seconds'] / ours['seconds']:.1f}x" if matched else "not reached"
+    for label, name, run, last in (way, peer["trainer"], peer, ""), ("", "isotrope", ours, ratio):
+        figures = *(f"{run[each]:.4f}" for each in FIGURES), f"{run['dead_share']:.1%}"
+        table.append([label, name, f"{run['tokens']:,}", *figures, f"{run['seconds']:.1f}", last])
 print_table(*table)

@@ -10,6 +10,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 from harness import ask_peer, print_table, timed
+from ours import padded_activations
 
 import isotrope
 from isotrope.commands.evaluate import Evaluator, load_tasks
@@ -70,11 +71,7 @@ prepared.classes = [
 with patch("isotrope.evaluation.scr.shows_bias", return_value=True):
     ours = rescored(*config.metrics)[1]
 
-padded = torch.zeros(len(task.texts), 128, sae.d_in)
-for shard in context.shards(task):
-    kept = shard.x * context.hooked.kept(shard.x, shard.tokens)[0][:, None]
-    for text, x in zip(shard.texts, kept.split(shard.lengths.tolist()), strict=True):
-        padded[text, : len(x)] = x
+padded = padded_activations(context, task)
 
 
 def arranged(pick):

@@ -15,7 +15,7 @@ from isotrope.architectures import auxk_loss
 @isotrope.register
 class AbsTopK(isotrope.Architecture):
     name = "abstopk"
-    defaults = {"lr_constant": 4e-3}
+    defaults = {"lr_constant": 8e-3}
 
     def winners(self, pre):
         return pre.abs().topk(self.k, sorted=False).indices

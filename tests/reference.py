@@ -23,6 +23,8 @@ class Reference:
         self.parameters = list(self.named.values())
         factors = dict.fromkeys(["b_enc", "b_dec", "b_mag"], factor)
         factors |= dict.fromkeys(["log_threshold", "r_mag"], factor**0.5)
+        factors["encoder"] = self.recipe.encoder_lr_factor
+        self.followed = self.named["decoder"].detach().clone()
         groups = [{"params": [each], "factor": factors.get(name, 1)} for name, each in self.named.items()]
         self.optimiser = torch.optim.Adam(groups, betas=self.recipe.betas)
         self.idle, self.dead = torch.zeros(self.recipe.width), torch.tensor(False)
@@ -92,6 +94,17 @@ class Reference:
         if self.recipe.unit_decoder:
             decoder.grad -= (decoder.grad * decoder.data).sum(1, keepdim=True) * decoder.data
         return [each.grad.clone() for each in self.parameters]
+
+    def couple(self):
+        """What comes before every eighth step."""
+        whitener, decoder = self.space.whitener, self.named["decoder"].detach()
+        covariance = whitener.basis.T * whitener.variances @ whitener.basis
+        variances = (whitener.matrix @ covariance @ whitener.matrix.T).diagonal()
+        gains = (variances / variances.mean() + 0.01) ** -0.5
+        gains = self.recipe.encoder_coupling * gains / gains.square().mean().sqrt()
+        if self.recipe.encoder_coupling:
+            self.named["encoder"].data += gains * (decoder - self.followed)
+        self.followed = decoder.clone()
 
     def update(self, step):
         norm = torch.nn.utils.clip_grad_norm_(self.parameters, 1.0)

@@ -101,6 +101,7 @@ def test_a_dropped_connection_is_retried_or_saves_and_resumes(tmp_path, source, 
         source
         | SMALL
         | {"data": "owner/text", "tokens": "50k", "held_out_tokens": 1000, "whitener_tokens": 1024}
+        | {"passes": 1}
     )
     expected = weights(isotrope.train(**options, out=tmp_path / "whole").folder)
     flaky["drops"] = 2

@@ -18,6 +18,12 @@ SAE_BATCH = 32
 SCR_NAMES = list(dataset_info.PAIRED_CLASS_KEYS.items())
 
 
+def top_k_sae(weights, k, model_name="", layer=0):
+    sae = TopKSAE(*weights["W_enc"].shape, k, model_name, layer, torch.device("cpu"), torch.float32)
+    sae.load_state_dict({name: each.contiguous() for name, each in weights.items()}, strict=False)
+    return sae
+
+
 def probing(sae, acts):
     pooled = [collection.get_sae_meaned_activations(each, sae, SAE_BATCH) for each in acts]
     by_k = {k: probe_training.train_probe_on_activations(*pooled, select_top_k=k)[1] for k in (1, 2, 5)}
@@ -105,8 +111,7 @@ def by_scr_name(sides):
 
 @torch.no_grad()
 def answer(weights, k, model_name, layer, contexts, ce_batches, classes, pair, probes, sizes, texts, seeds):
-    sae = TopKSAE(*weights["W_enc"].shape, k, model_name, layer, torch.device("cpu"), torch.float32)
-    sae.load_state_dict({name: each.contiguous() for name, each in weights.items()}, strict=False)
+    sae = top_k_sae(weights, k, model_name, layer)
     model = HookedTransformer.from_pretrained_no_processing(model_name, device="cpu")
     pair = by_scr_name(pair)
     same = {"core": core_figures(sae, model, contexts, ce_batches)}

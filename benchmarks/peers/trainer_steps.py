@@ -34,7 +34,7 @@ def sparsify(d, width, k, device, wrapped, optimiser, dead=0):
     return step, sae
 
 
-def saelens(arch, d, width, k, device, reduced, lr=3e-4, dead=0, **more):
+def saelens(arch, d, width, k, device, reduced, lr=3e-4, dead=0, steps=10**5, schedule=None, **more):
     name, options = {
         "topk": ("TopK", {"k": k}),
         "relu": ("Standard", {}),
@@ -50,9 +50,8 @@ def saelens(arch, d, width, k, device, reduced, lr=3e-4, dead=0, **more):
         d_in=d, d_sae=width, device=device, **options | more
     )
     sae = getattr(sae_lens, f"{name}TrainingSAE")(config)
-    trainer = SAETrainer(
-        SAETrainerConfig(10**8, 2048, lr, lr / 10, device=device, autocast=reduced), sae, iter([])
-    )
+    options = {"device": device, "autocast": reduced, **(schedule or {})}
+    trainer = SAETrainer(SAETrainerConfig(steps * 2048, 2048, lr, lr / 10, **options), sae, iter([]))
 
     def step(x):
         trainer.n_forward_passes_since_fired[:dead] = 10**6

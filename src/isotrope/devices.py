@@ -38,7 +38,7 @@ def fast_dtype(device: torch.device, precision: str = "auto") -> torch.dtype:
         return torch.float32
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float32
-    if uses_onednn(device) and torch.cpu._is_avx512_bf16_supported():
+    if uses_onednn(device) and has_avx512() and torch.cpu._is_avx512_bf16_supported():
         return torch.bfloat16
     return torch.int16 if uses_onednn(device) and has_wide_vnni() else torch.float32
 
@@ -46,17 +46,24 @@ def fast_dtype(device: torch.device, precision: str = "auto") -> torch.dtype:
 def model_dtype(device: torch.device) -> torch.dtype:
     """As `fast_dtype`, for a model. Its products are all dense, so int16 pays with AVX2 as well."""
     fast = fast_dtype(device)
-    has_avx2_alone = (
-        uses_onednn(device) and torch.cpu._is_avx2_supported() and not torch.cpu._is_avx512_supported()
-    )
+    has_avx2_alone = uses_onednn(device) and torch.backends.cpu.get_cpu_capability() == "AVX2"
     return torch.int16 if fast == torch.float32 and has_avx2_alone else fast
+
+
+def has_avx512() -> bool:
+    """As PyTorch sees it, so that ATEN_CPU_CAPABILITY=avx2 holds for our paths too."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def has_vnni() -> bool:
+    return has_avx512() and torch.cpu._is_vnni_supported()
 
 
 @cache
 def has_wide_vnni() -> bool:
     """Whether Numba may use AVX-512 VNNI. Its settings can name another processor than this one."""
     # Asked first, to spare other processors the import.
-    if not torch.cpu._is_vnni_supported():
+    if not has_vnni():
         return False
     from numba.core.registry import cpu_target
 

@@ -17,7 +17,11 @@ def explained(context: str, *kinds: type[Exception]) -> Iterator[None]:
     except InputError:
         raise
     except kinds as error:
-        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        # A library's message may quote a request, with its access token or signed query.
-        cause = re.sub(r"hf_\w{20,}|(?<=\?)\S*=\S+|(?<=://)[^/\s]+(?=@)", "***", cause)
-        raise InputError(f"{context}: {cause}") from error
+        raise InputError(f"{context}: {cause_of(error)}") from error
+
+
+def cause_of(error: Exception) -> str:
+    """In one line."""
+    cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+    # A library's message may quote a request, with its access token or signed query.
+    return re.sub(r"hf_\w{20,}|(?<=\?)\S*=\S+|(?<=://)[^/\s]+(?=@)", "***", cause)

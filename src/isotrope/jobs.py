@@ -13,6 +13,7 @@ from isotrope.config import flag
 from isotrope.errors import InputError, explained
 from isotrope.fingerprints import same_content
 from isotrope.migrations import read_record
+from isotrope.paths import nearest_existing
 from isotrope.storage import PARTIAL, entries_of, stamped, write_json
 from isotrope.world import world
 
@@ -130,7 +131,7 @@ def _is_partial(path: Path) -> bool:
 
 
 def check_unoccupied(folder: Path) -> None:
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    existing = nearest_existing(folder)
     if not existing.is_dir():
         raise InputError(f"{existing} is a file, not a folder; choose another --out")
     if not os.access(existing, os.W_OK):

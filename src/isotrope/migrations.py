@@ -7,7 +7,7 @@ from typing import Any
 from isotrope.storage import check_version, entries_of, read_json
 
 # What options that were left out meant in format version 1.
-VERSION_1_DEFAULTS = {"whitening": "pca", "max_norm_ratio": 10.0, "data_version": 1}
+VERSION_1_DEFAULTS = {"whitening": "pca", "max_norm_ratio": 10.0, "data_version": 1, "batch_size": 2048}
 
 
 def read_record(path: Path) -> dict[str, Any]:

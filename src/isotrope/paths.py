@@ -127,3 +127,7 @@ def cache_folder() -> Path:
 @cache
 def _temporary_folder() -> TemporaryDirectory:
     return TemporaryDirectory(prefix="isotrope-")
+
+
+def nearest_existing(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.absolute().parents) if path.exists())

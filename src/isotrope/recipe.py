@@ -53,6 +53,8 @@ class Recipe:
     lr: float
     closing_lr: float
     bias_lr_factor: float
+    encoder_lr_factor: float
+    encoder_coupling: float
     betas: tuple[float, float]
     adam_epsilon: float
     max_grad_norm: float

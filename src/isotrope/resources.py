@@ -9,13 +9,14 @@ import psutil
 import torch
 
 from isotrope.errors import InputError
+from isotrope.paths import nearest_existing
 
 
-def check_disk(folder: Path, needed: float) -> None:
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+def check_disk(folder: Path, needed: float, what: str = "this") -> None:
+    existing = nearest_existing(folder)
     if needed > (free := shutil.disk_usage(existing).free):
         raise InputError(
-            f"this needs {needed / 1e9:,.1f} GB on disk, and {existing} has {free / 1e9:,.1f} GB free"
+            f"{what} needs {needed / 1e9:,.1f} GB on disk, and {existing} has {free / 1e9:,.1f} GB free"
         )
 
 

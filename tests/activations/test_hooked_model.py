@@ -76,7 +76,7 @@ def test_precision_falls_back_when_it_is_not_enough(source, monkeypatch):
     assert ModelSource(SourceOptions(**source, precision="float32")).provenance.precision == "float32"
     monkeypatch.setattr(calibration, "ERROR_LIMIT", 1e-4)
     found = ModelSource(SourceOptions(**source)).calibration
-    assert (found.precision, found.float16_suffices) == ("float32", False)
+    assert (found.precision, [each.dtype for each, _ in found.codings]) == ("float32", [torch.float32])
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,13 @@ from tiny import write_rows
 
 import isotrope
 from isotrope import InputError
-from isotrope.activations import mixed_precision
+from isotrope.activations import calibration, mixed_precision
+from isotrope.activations.calibration import ERROR_LIMIT, whitened_error
 from isotrope.activations.from_model import ModelSource
 from isotrope.activations.hooked_model import HookedModel
 from isotrope.commands import collect as module
 from isotrope.config import SourceOptions
+from isotrope.whitening import Moments, Whitener
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +25,10 @@ def test_store_holds_the_models_activations_and_trains(tmp_path, source):
     store = isotrope.collect(**source, tokens="40k", out=tmp_path / "store")
     assert (store.size, store.record["shards"]) == (40_000, 3)
     expected = next(ModelSource(SourceOptions(**source)).chunks(0, 1, CPU)).rows
-    torch.testing.assert_close(store.blocks.arrays[0].read(0, len(expected)), expected, atol=1e-4, rtol=1e-3)
+    stored, whitener = store.blocks.arrays[0].read(0, len(expected)), Whitener.pca(Moments.of([expected]))
+    error = whitened_error(stored, expected, whitener)
+    assert 0 < error < 1.2 * store.provenance.precision_error < ERROR_LIMIT
+    assert store.blocks.arrays[0].stored(0, 10).nbytes == 10 * (32 + 4)
     result = isotrope.train(activations=store, batch_size=256, tokens="20k", out=tmp_path / "sae", quiet=True)
     assert result.scores["ce_loss_score"] is not None
     assert result.tokens["read"]["special"] == store.counts.special > 0
@@ -107,3 +112,24 @@ def test_chats_and_token_ids(tmp_path, source, row):
     store = isotrope.collect(**source | {"data": data}, tokens="2k", out=tmp_path / "store")
     assert store.size == 2000
     assert 1 not in store.held_out_contexts()
+
+
+def test_rows_stay_floats_where_int8_would_pass_the_limit(tmp_path, source, monkeypatch):
+    monkeypatch.setattr(calibration, "ERROR_LIMIT", 2e-3)
+    store = isotrope.collect(**source, tokens="10k", out=tmp_path)
+    assert store.record["dtype"] != "int8"
+    expected = next(ModelSource(SourceOptions(**source)).chunks(0, 1, CPU)).rows[:5000]
+    torch.testing.assert_close(store.blocks.arrays[0].read(0, 5000), expected, atol=1e-4, rtol=1e-3)
+
+
+def test_a_store_in_int8_trains_as_its_floats_do(tmp_path, source):
+    store = isotrope.collect(**source, tokens="40k", out=tmp_path / "store")
+    rows = torch.cat([each.read(0, each.shape[0]) for each in store.blocks.arrays])
+    options, held_out = {"width": 128, "k": 8, "tokens": "80k", "quiet": True}, store.held_out()
+    errors = [
+        (isotrope.train(activations=given, **options, out=tmp_path / name).sae(held_out) - held_out).norm()
+        for name, given in (("bytes", store), ("floats", rows))
+    ]
+    assert 0.95 < errors[0] / errors[1] < 1.05
+    with pytest.raises(InputError, match="give --activations the store's folder"):
+        isotrope.train(activations=next(store.folder.glob("shard-*")), out=tmp_path / "shard")

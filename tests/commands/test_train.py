@@ -138,6 +138,7 @@ def test_saes_share_one_pass_and_match_lone_runs(tmp_path, source, tokens_read):
 def test_a_signal_saves_and_resuming_is_exact(tmp_path, source, monkeypatch, tokens_read, arch, number):
     monkeypatch.setattr(batches, "WINDOW_ROWS", 8192)
     options = source | SMALL | {"arch": arch, "batch_size": 1024, "tokens": "100k", "whitener_tokens": 2048}
+    options["passes"] = 1
     whole = isotrope.train(**options, out=tmp_path / "whole")
     uninterrupted = sum(tokens_read)
     stop_at(monkeypatch, 85, lambda _: os.kill(os.getpid(), number))
@@ -286,8 +287,9 @@ def test_every_number_of_the_recipe_changes_the_result(tmp_path):
         "decoder_norm": "free",
     }
     numbers |= {"dead_after": 256, "aux_weight": 0, "aux_k": 1, "shuffle_tokens": 512, "threshold_steps": 9}
+    numbers |= {"encoder_lr_factor": 2, "encoder_coupling": 0.1}
     of_jumprelu = {"bandwidth": 0.5, "penalty_warmup_steps": 9, "steering_rate": 0}
-    elsewhere = {"recipe", "tokens", "batch_size", "closing_tokens", "closing_loss", "closing_lr"}
+    elsewhere = {"recipe", "tokens", "passes", "batch_size", "closing_tokens", "closing_loss", "closing_lr"}
     assert {*numbers, *of_jumprelu, *elsewhere} == set(RecipeOptions.model_fields)
     np.save(tmp_path / "x.npy", activations().numpy())
     shared = f"train --activations {tmp_path}/x.npy --width 300 --batch-size 128 --tokens 2560"

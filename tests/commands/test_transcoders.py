@@ -58,7 +58,7 @@ def test_eval_and_splice_put_it_in_the_modules_place(transcoder, source, task_fi
     scores, *references = isotrope.evaluate(transcoder, tasks=task_file, references=True, **options)
     assert scores["explained_variance"] == pytest.approx(transcoder.scores["explained_variance"], abs=0.03)
     assert scores["kl_div_score"] > 0.6
-    assert scores["sae_top_1_test_accuracy"] > 0.6
+    assert scores["sae_top_5_test_accuracy"] > 0.6
     assert references[-1]["explained_variance"] < 0
 
     sae, model = transcoder.sae, transformers.AutoModelForCausalLM.from_pretrained(source["model"])

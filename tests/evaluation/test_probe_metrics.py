@@ -8,6 +8,7 @@ from sklearn.linear_model import LogisticRegression
 
 import isotrope
 from isotrope.evaluation import residual_probes
+from isotrope.evaluation.cache_room import CacheRoom
 from isotrope.evaluation.context import EvalContext
 from isotrope.evaluation.scr import scr
 from isotrope.evaluation.sparse_probing import sparse_probing
@@ -24,7 +25,7 @@ class Dense:
         target = target_of(sae, "sae", config)
         self.sae, self.context = (
             sae,
-            EvalContext(target.hooked(CPU), target, config, None, TrainedOn([])),
+            EvalContext(target.hooked(CPU), target, config, None, TrainedOn([]), CacheRoom(cache, 1)),
         )
         self.task = read_task(task_file, "task", 2500, 32, seed=0)
         self.prepared, (self.latents,) = self.context.pooled(self.task, [sae])

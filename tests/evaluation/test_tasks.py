@@ -113,9 +113,9 @@ def stand_in(name, subset=None, *, split, streaming=False, data_files=None):
     return table.to_iterable_dataset() if streaming else table
 
 
-def test_saebench_sets_on_stand_ins(monkeypatch):
+def test_saebench_sets_on_stand_ins(monkeypatch, tmp_path):
     monkeypatch.setattr(datasets, "load_dataset", stand_in)
-    tasks = {task.name: task for task in hub.saebench_tasks({"sparse_probing", "scr", "tpp"}, 50)}
+    tasks = {task.name: task for task in hub.saebench_tasks({"sparse_probing", "scr", "tpp"}, 50, tmp_path)}
     counts = [
         sum(metric in task.metrics for task in tasks.values()) for metric in ("sparse_probing", "scr", "tpp")
     ]
@@ -129,3 +129,25 @@ def test_saebench_sets_on_stand_ins(monkeypatch):
     pair = tasks[f"{hub.BIOS} professor / nurse"]
     biased = pair.pairs[0].problems("test")["biased"]
     assert [pair.texts[side[0]] for side in biased] == ["test 21 0 0", "test 13 1 0"]
+
+
+def test_saebench_sets_are_fetched_once_and_fail_one_by_one(monkeypatch, tmp_path):
+    def fetched(*missing):
+        def load(name, *given, **options):
+            asked.append(name)
+            if name in missing:
+                raise ConnectionError("no route")
+            return stand_in(name, *given, **options)
+
+        asked = []
+        monkeypatch.setattr(datasets, "load_dataset", load)
+        return hub.saebench_tasks({"sparse_probing", "scr"}, 50, tmp_path), asked
+
+    tasks, asked = fetched(hub.BIOS)
+    assert asked.count(hub.BIOS) == 1
+    assert [bool(task.skipped) for task in tasks] == [task.name.startswith(hub.BIOS) for task in tasks]
+    whole, asked = fetched()
+    assert set(asked) == {hub.BIOS}
+    again, asked = fetched()
+    assert not asked
+    assert [task.as_json() for task in again] == [task.as_json() for task in whole]

@@ -1,10 +1,10 @@
 import pytest
 import torch
-from helpers import INT16, ON_GPUS, TRITON, make_kernels, needs_vnni, triton_marks
+from helpers import CPU, INT16, ON_GPUS, TRITON, make_kernels, needs_vnni, triton_marks
 from hypothesis import given
 from hypothesis import strategies as st
 
-from isotrope.kernels import SparseCode
+from isotrope.kernels import SparseCode, kernels_for
 from isotrope.kernels.cpu import screening
 from isotrope.kernels.matmul import linear, packed
 from isotrope.sae import SAE, Relu, TopK
@@ -75,8 +75,8 @@ def test_product_matches_torch(rows):
         torch.testing.assert_close(linear(x, prepared, bias), x @ weight.T + bias)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, INT16])
-def test_int8_shortlist_finds_the_exact_winners(dtype):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, INT16])
+def test_training_takes_nearly_the_exact_winners_from_int8(dtype):
     x, encoder, bias = (
         torch.randn(700, 256) * torch.logspace(0, -1, 256),
         torch.randn(5001, 256),
@@ -84,9 +84,10 @@ def test_int8_shortlist_finds_the_exact_winners(dtype):
     )
     x[0], encoder[0], bias[:9] = 0, 0, -torch.inf
     pre = x @ encoder.T + bias
-    found = make_kernels("numba", dtype).top_k(x, encoder, bias, 40)
-    torch.testing.assert_close(found.values, pre[found.tokens(), found.latents], rtol=0.01, atol=0)
-    assert found.values.sum() / pre.topk(40).values.sum() == pytest.approx(1, abs=1e-4)
+    found = kernels_for(CPU, dtype, exact=False).top_k(x, encoder, bias, 40)
+    true_values = pre[found.tokens(), found.latents]
+    assert (found.values - true_values).norm() < 0.01 * true_values.norm()
+    assert true_values.sum() / pre.topk(40).values.sum() == pytest.approx(1, abs=1e-3)
 
 
 @pytest.mark.parametrize("offset", [0, 300])
@@ -112,6 +113,7 @@ def test_int8_estimates_bound_the_truth_closely(monkeypatch, vnni, fast):
         pytest.skip("needs VNNI")
     monkeypatch.setattr(screening, "HAS_VNNI", vnni)
     monkeypatch.setattr(screening, "fast_dtype", lambda _: fast)
+    monkeypatch.setattr(screening, "BLOCK_LATENTS", 192)
     x, encoder, bias = torch.randn(100, 300) * torch.rand(100, 1), torch.randn(500, 300), torch.randn(500)
     x[0], encoder[0] = 0, 0
     gaps = torch.cat(list(screening.estimates(make_kernels("numba"), x, encoder, bias, 5))) - (

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 import isotrope
 from isotrope import InputError
+from isotrope.activations.coding import Coding
 from isotrope.activations.store import Store, shard_path, write_shard
 
 JOBS = "from-model", "from-text-file", "from-store", "from-array"
@@ -52,7 +53,7 @@ def test_a_finished_run_is_left_alone(name):
 
 
 def test_a_begun_store_ends_as_it_would_have():
-    write_shard(shard_path(Path("begun/store"), 0), torch.ones(10, 32), as_float16=False)
+    write_shard(shard_path(Path("begun/store"), 0), torch.ones(10, 32), Coding(torch.float32))
     store = isotrope.collect(out="begun/store", quiet=True)
     torch.testing.assert_close(
         load_file(shard_path(store.folder, 1))["activations"],

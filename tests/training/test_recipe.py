@@ -21,4 +21,22 @@ def test_default_rate_follows_width_batch_and_length():
 
     assert rate(width=65_536) < rate() < rate(tokens="2M")
     assert rate(batch_size=512) < rate()
-    assert 1e-4 < rate(width=16_384, tokens="500M") < 3e-4
+    assert 2e-4 < rate(width=16_384, tokens="500M", encoder_coupling=0) < 6e-4
+
+
+def test_the_default_batch_grows_with_the_run():
+    recipes = (make_recipe(SaeOptions(tokens=each), Layout.of(768)) for each in ("100k", "4M", "20M", "5B"))
+    assert [each.batch_size for each in recipes] == [256, 1024, 2048, 4096]
+
+
+@pytest.mark.parametrize(
+    ("options", "coupled"),
+    [
+        *((each, True) for each in ({}, {"whitening": "none"}, {"arch": "matryoshka"})),
+        *((each, False) for each in ({"whitening": "pca"}, {"arch": "relu"}, {"encoder_coupling": 0})),
+        *((each, False) for each in ({"recipe": "paper", "whitening": "none"}, {"init": "other"})),
+    ],
+)
+def test_the_encoder_is_coupled_only_where_that_won(options, coupled):
+    recipe = make_recipe(SaeOptions(**options), Layout.of(768))
+    assert (recipe.encoder_coupling, recipe.encoder_lr_factor) == ((0.6, 0.3) if coupled else (0, 1))

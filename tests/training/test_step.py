@@ -45,6 +45,7 @@ ARCHITECTURES = {
 SPACES = {
     "pca": {},
     "none": {"whitening": "none"},
+    "gentle": {"whitening": "gentle"},
     "zca": {"whitening": "zca", "strength": 0.7, "denoise": 0.3, "loss_whitening": 0.5},
     "transcoder": {"inputs": 24, "loss_whitening": 1},
     "skip": {"inputs": 24, "skip": True, "whitening": "none"},
@@ -152,6 +153,10 @@ def check_steps(back_end, size, steps, **options):
     # The last batches are out of scale, so that clipping bites.
     for step, batch in enumerate([*x.split(size)[10 : 10 + steps], *(30 * x[-2 * size :]).split(size)]):
         z = trainer.whiten(batch.to(trainer.device))
+        if step == 8 and trainer.coupling:
+            # Ahead of the step, whose own then changes nothing, so that both take gradients at one place.
+            trainer.coupling.before_step(step)
+            reference.couple()
         wanted, state = reference.backward(batch, step), deepcopy(dict(trainer.architecture.named_buffers()))
         trainer.prepare()
         for backward in trainer.backward_by_autograd, trainer.backward_by_hand:

@@ -13,11 +13,13 @@ import torch
 from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
+from isotrope.activations.coding import as_float32, raw
 from isotrope.activations.prefetch import depth_for, prefetched
 from isotrope.devices import sent
 from isotrope.errors import InputError, explained
 from isotrope.paths import find_files
 from isotrope.tensor_files import damaged, open_tensors, read_notes, read_tensors
+from isotrope.whitening import Whitener
 
 BLOCK_ROWS = 128
 BLOCKS_PER_CHUNK = 32
@@ -33,10 +35,10 @@ class Array:
     shape: tuple[int, ...]
     stored: Callable[[int, int], Tensor]  # rows from start to stop, in their own number format
     scale: float = 1.0
+    whitener: Whitener | None = None  # of rows in int8
 
     def read(self, start: int, stop: int) -> Tensor:
-        rows = self.stored(start, stop).float()
-        return rows if self.scale == 1 else rows * self.scale
+        return raw(as_float32(self.stored(start, stop), self.scale), self.whitener)
 
     def __post_init__(self) -> None:
         if len(self.shape) != 2 or not self.shape[1]:
@@ -61,9 +63,10 @@ def in_memory(values: Tensor | np.ndarray) -> Array:
     return Array("the activations", tuple(rows.shape), lambda a, b: as_rows(rows[a:b], "the activations"))
 
 
-def on_disk(path: Path) -> Array:
+def on_disk(path: Path, whitener: Whitener | None = None) -> Array:
+    """`whitener` is that of a store in int8."""
     if path.suffix.lower() == ".safetensors":
-        return _safetensors(path)
+        return _safetensors(path, whitener)
     if path.suffix.lower() != ".npy":
         raise InputError(f"{path} is neither a folder from collect nor a .npy or .safetensors file")
     with explained(f"cannot read {path}", OSError), path.open("rb") as file:
@@ -84,7 +87,7 @@ def row_checksums(rows: Tensor) -> list[int]:
     ]
 
 
-def _safetensors(path: Path) -> Array:
+def _safetensors(path: Path, whitener: Whitener | None) -> Array:
     with open_tensors(path) as file:
         shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
         if len(shapes) != 1 and "activations" not in shapes:
@@ -97,7 +100,10 @@ def _safetensors(path: Path) -> Array:
             if 0 in shapes[key] or not shapes[key]
             else file.get_slice(key)[:1].dtype
         )
-    as_rows(torch.empty(0, dtype=dtype), str(path))
+    if dtype == torch.int8 and ROW_CHECKSUMS in shapes and not whitener:
+        raise InputError(f"{path} is a shard of a store; give --activations the store's folder")
+    if not whitener:
+        as_rows(torch.empty(0, dtype=dtype), str(path))
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         offset = 8 + length + json.loads(file.read(length))[key]["data_offsets"][0]
@@ -122,7 +128,8 @@ def _safetensors(path: Path) -> Array:
             raise damaged(path)
         return rows[start % CHECKED_ROWS :][: stop - start]
 
-    return Array(str(path), shapes[key], checked, read_notes(path).get("scale", 1.0))
+    shape = (shapes[key][0], len(whitener.mean)) if whitener else shapes[key]
+    return Array(str(path), shape, checked, read_notes(path).get("scale", 1.0), whitener)
 
 
 class Blocks:
@@ -148,20 +155,22 @@ class Blocks:
         return np.random.default_rng(0).permutation(len(self))
 
     def read(self, blocks: np.ndarray, device: torch.device) -> Tensor:
-        """Rows travel as they are stored, and become float32 on the device."""
+        """Rows travel as they are stored, and become float32 on the device. Those in int8 stay whitened."""
+        rows, scales = self.gather(blocks, pinned=device.type == "cuda")
+        return as_float32(sent(rows, device), sent(scales, device)[:, None])
+
+    def gather(self, blocks: np.ndarray, pinned: bool = False) -> tuple[Tensor, Tensor]:
+        """The host's part of reading: the rows as they are stored, and a factor for each."""
         parts, scales = [], []
         for block, i in zip(blocks, np.searchsorted(self._firsts, blocks, side="right") - 1, strict=True):
             array, start = self.arrays[i], int(block - self._firsts[i]) * self.block_rows
             parts.append(array.stored(start, min(start + self.block_rows, array.shape[0])))
             scales.append(array.scale)
         scale = torch.from_numpy(np.repeat(np.array(scales, np.float32), list(map(len, parts))))
-        dtype = (
-            parts[0].dtype
-            if {part.dtype for part in parts} in ({torch.float16}, {torch.bfloat16})
-            else torch.float32
-        )
-        rows = torch.empty(len(scale), self.d, dtype=dtype, pin_memory=device.type == "cuda")
-        return sent(torch.cat(parts, out=rows), device).float().mul_(sent(scale, device)[:, None])
+        dtype = parts[0].dtype if len({part.dtype for part in parts}) == 1 else torch.float32
+        dtype = torch.float32 if dtype == torch.float64 else dtype
+        rows = torch.empty(len(scale), parts[0].shape[1], dtype=dtype, pin_memory=pinned)
+        return torch.cat(parts, out=rows), scale
 
     def shuffled(
         self, blocks: np.ndarray, seed: int, start: int, stride: int, device: torch.device

@@ -1,15 +1,19 @@
 """Shuffled batches from a source, in bounded memory, with an exact place to resume from."""
 
 import itertools
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from isotrope.activations.coding import raw
 from isotrope.activations.exclusion import TokenCounts
+from isotrope.activations.repeats import Repeats
 from isotrope.activations.source import Chunk, Source, shared_chunks
 
 WINDOW_BYTES = 2**29
@@ -56,11 +60,16 @@ class Batches:
         least_rows: int = 1,
         window_rows: int | None = None,
         first: Cursor = Cursor(),
+        repeats: Repeats | None = None,
     ) -> None:
         """`window_rows` is the size of the shuffle buffer, unless `least_rows` is more."""
         self.source, self.batch_size, self.steps, self.seed = source, batch_size, steps, seed
         self.first, columns = first, source.layout.columns
-        window_rows = window_rows or default_window(source)
+        self.repeats = repeats
+        self.whitener = repeats.coding.whitener if repeats else source.chunk_whitener
+        self._stream = repeats.stream if repeats else partial(shared_chunks, source.chunks)
+        # A window of more than a round would put a row's repeats side by side.
+        window_rows = window_rows or min(default_window(source), repeats.rows if repeats else sys.maxsize)
         window_steps = max(window_rows // batch_size, -(-least_rows // batch_size))
         self.window_rows = min(window_steps, steps - first.step) * batch_size
         self._window = torch.empty(self.window_rows, columns, device=device)
@@ -71,6 +80,15 @@ class Batches:
         self._chunks: Iterator[Chunk] | None = None
         self._begun: Chunk | None = None
 
+    @property
+    def end_in_source(self) -> Cursor:
+        """Where a longer run would go on."""
+        return (
+            replace(self.end, chunk=self.repeats.rounds.next_fresh(self.end.chunk), row=0)
+            if self.repeats
+            else self.end
+        )
+
     def first_window(self) -> Iterator[Tensor]:
         """The first window's batches, over and over."""
         while True:
@@ -80,6 +98,10 @@ class Batches:
 
     def read(self, cursor: Cursor, step: int) -> Iterator[Tensor]:
         """Batches from `step` on. `cursor` is a value that `start` had at or before that step."""
+        return (raw(x, self.whitener) for x in self.read_as_kept(cursor, step))
+
+    def read_as_kept(self, cursor: Cursor, step: int) -> Iterator[Tensor]:
+        """The same, but still whitened by `whitener`, which training undoes as it whitens."""
         while cursor.step < self.steps:
             if cursor != self.start:
                 self._fill(cursor)
@@ -95,10 +117,7 @@ class Batches:
 
     def _fill(self, start: Cursor) -> None:
         if self._chunks is None or start != self.end:
-            self._chunks, self._begun = (
-                shared_chunks(self.source.chunks, start.chunk, self._window.device),
-                None,
-            )
+            self._chunks, self._begun = self._stream(start.chunk, self._window.device), None
         wanted = min(self.window_rows, (self.steps - start.step) * self.batch_size)
         at, self._filled, self.start = start, 0, None
         while self._filled < wanted:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from isotrope.activations.coding import Coding
 from isotrope.activations.exclusion import Exclusion
 from isotrope.activations.hooked_model import HookedModel
 from isotrope.activations.mixed_precision import FLOAT32, Precision
@@ -29,21 +30,19 @@ class Calibration:
     median_norm: float
     precision: str
     error: float  # median, after whitening, against float32
-    float16_suffices: bool  # whether the error stays within the limit when stored as float16
+    # Those that keep rows within the limit, the smallest first. Each has its error and the model's together.
+    codings: list[tuple[Coding, float]]
+
+    @property
+    def in_floats(self) -> Coding:
+        """For rows that are scored on."""
+        return next(coding for coding, _ in self.codings if not coding.whitener)
 
 
-def to_float16(x: Tensor) -> tuple[Tensor, float]:
-    """x as float16 times a power of two, chosen so that nothing overflows."""
-    low, high = torch.aminmax(x)
-    scale = 2.0 ** (math.frexp(max(-float(low), float(high)))[1] - 15)
-    return (x / scale).half(), scale
-
-
-def whitened_error(x: Tensor, exact: Tensor, whitener: Whitener, scale: float = 1.0) -> float:
-    """Of x times `scale`."""
+def whitened_error(x: Tensor, exact: Tensor, whitener: Whitener) -> float:
     matrix, errors = whitener.matrix.T.to(exact), []
     for rows, right in zip(x.split(ROWS_AT_ONCE), exact.split(ROWS_AT_ONCE), strict=True):
-        wrong = (rows.float() * scale - right) @ matrix
+        wrong = (rows.float() - right) @ matrix
         errors.append(wrong.norm(dim=1) / whitener.whiten(right).norm(dim=1))
     return float(torch.cat(errors).median())
 
@@ -62,7 +61,7 @@ def calibrate(
     exact = exact[kept]
     median = float(layout.targets(exact).norm(dim=1).median())
     if ladder is None or len(exact) < 2 * layout.columns or (exact == exact[0]).all():
-        return Calibration(exclusion, median, FLOAT32.name, 0.0, float16_suffices=False)
+        return Calibration(exclusion, median, FLOAT32.name, 0.0, [(Coding(torch.float32), 0.0)])
     whitener = Whitener.pca(Moments.of(exact.split(ROWS_AT_ONCE)))
     for precision in [*ladder, FLOAT32]:
         hooked.use(precision)
@@ -70,9 +69,12 @@ def calibrate(
         error = whitened_error(x, exact, whitener)
         if error <= ERROR_LIMIT and x.isfinite().all():
             break
-    stored, scale = to_float16(x)
-    stored_error = whitened_error(stored, exact, whitener, scale)
-    return Calibration(exclusion, median, precision.name, error, stored_error <= ERROR_LIMIT)
+    codings = []
+    for coding in Coding.in_bytes(whitener), Coding(torch.float16), Coding(torch.float32):
+        both = whitened_error(coding.decode(*coding.encode(x)), exact, whitener)
+        if both <= ERROR_LIMIT or coding.dtype == torch.float32:
+            codings.append((coding, both))
+    return Calibration(exclusion, median, precision.name, error, codings)
 
 
 @torch.no_grad()

@@ -59,7 +59,7 @@ class IterableSource(OwnRows):
         if sum(map(len, head)) < wanted:
             raise InputError(f"the iterable gave only {sum(map(len, head))} rows, too few to fit a whitener")
         first = torch.cat(head)
-        self._sketch = _sketch(head[0])
+        self._sketch, self.chunk_rows = _sketch(head[0]), max(len(first) // len(head), 1)
         super().__init__(first if examples else first[:wanted], config)
         self._content = content % 2**64
         self.size = None if rows is None else rows - wanted

@@ -29,6 +29,7 @@ from isotrope.text.contexts import Contexts
 from isotrope.text.documents import Documents
 from isotrope.text.padding import token_ids, typical_count
 from isotrope.text.version_1 import ContextsV1, DocumentsV1, VocabularyV1
+from isotrope.whitening import Whitener
 from isotrope.world import world
 
 DEFAULT_CONTEXT, CHAT_CONTEXT = 128, 2048
@@ -54,13 +55,19 @@ def text_identity(options: ModelOptions) -> dict[str, Any]:
     return identity
 
 
-def contexts_of(files: ModelFiles, options: ModelOptions, held_out_tokens: int | None = None) -> Contexts:
+def contexts_of(
+    files: ModelFiles,
+    options: ModelOptions,
+    held_out_tokens: int | None = None,
+    documents: Documents | None = None,
+) -> Contexts:
     """At the length that the options give, or else one that suits the data."""
     given = options.context if "context" in options.model_fields_set else None
     files.check_context(given or 0)
     length, for_chats = (given or min(default, files.longest) for default in (DEFAULT_CONTEXT, CHAT_CONTEXT))
     kind = ContextsV1 if getattr(options, "data_version", None) == 1 else Contexts
-    return kind(documents_of(options), files.vocabulary, length, held_out_tokens, options.seed, for_chats)
+    documents = documents or documents_of(options)
+    return kind(documents, files.vocabulary, length, held_out_tokens, options.seed, for_chats)
 
 
 def _layer(files: ModelFiles, options: SourceOptions) -> int | str:
@@ -102,6 +109,7 @@ def open_model_and_text(options: SourceOptions) -> tuple[HookedModel, Contexts]:
 
 class ModelSource:
     size: int | None = None
+    chunk_whitener: Whitener | None = None
     keeps_origins = False
 
     def __init__(
@@ -147,7 +155,7 @@ class ModelSource:
         # For the shuffle window, which format version 1 sized without regard to this.
         typical = typical_count(self.held_out_contexts(), self.hooked.files.vocabulary.padding)
         self.rows_per_context = 0 if options.data_version == 1 else typical
-        self._chunk_tokens = max(CHUNK_TOKENS // length, 1) * length
+        self.chunk_rows = max(CHUNK_TOKENS // length, 1) * length
 
     def chunks(
         self, start: int, stride: int, device: torch.device, epochs: int | None = None
@@ -158,7 +166,7 @@ class ModelSource:
     def _token_chunks(self, epochs: int | None) -> Iterator[tuple[Tensor, int]]:
         for epoch in itertools.islice(itertools.count(), epochs):
             rows = self.contexts.training_with_documents(epoch)
-            while group := self.contexts.first_rows(rows, self._chunk_tokens):
+            while group := self.contexts.first_rows(rows, self.chunk_rows):
                 yield torch.from_numpy(np.stack(group, 1)), epoch
 
     def _chunk(self, packed: Tensor, epoch: int) -> Chunk:
@@ -180,7 +188,7 @@ class ModelSource:
 
     def held_out_chunks(self) -> Iterator[Tensor]:
         rows, kept = iter(self._held_out.tokens), []
-        while group := self.contexts.first_rows(rows, self._chunk_tokens):
+        while group := self.contexts.first_rows(rows, self.chunk_rows):
             x = self.hooked.read_rows(tokens := torch.from_numpy(np.stack(group)))
             unpadded = self.hooked.unpadded(tokens)
             counted = self.hooked.kept(x, tokens[unpadded])[0]

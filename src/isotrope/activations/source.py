@@ -12,6 +12,7 @@ from torch import Tensor
 from isotrope.activations.exclusion import Exclusion, TokenCounts
 from isotrope.layout import Layout
 from isotrope.text.held_out import TrainedOn
+from isotrope.whitening import Whitener
 from isotrope.world import world
 
 
@@ -70,6 +71,10 @@ class Source(Protocol):
     provenance: Provenance
     exclusion: Exclusion
     size: int | None  # training rows in one pass, if known
+    chunk_rows: int = 0  # the usual size of a chunk, if `size` is not known
+    chunk_whitener: Whitener | None = (
+        None  # if `chunks` gives rows that this has whitened, as int8 holds them
+    )
 
     def chunks(self, start: int, stride: int, device: torch.device) -> Iterator[Chunk]:
         """Every `stride`th chunk from the `start`th on, epoch after epoch. A chunk is the same each time."""
@@ -102,9 +107,11 @@ def shared_chunks(
     """Processes take turns at making chunks, and all receive all of them.
 
     So the stream is the same for any number of processes, and none can run out before another.
+    A chunk's maker depends on its number alone.
     """
     ranks = world()
-    own = read(start + ranks.rank, ranks.size, device)
+    own = read(start + (ranks.rank - start) % ranks.size, ranks.size, device)
+    turns = [(start + i) % ranks.size for i in range(ranks.size)]
     made: list[Chunk] = []
 
     def make() -> tuple[torch.Size, TokenCounts, int, Origins | None] | None:
@@ -112,8 +119,9 @@ def shared_chunks(
         return (made[0].rows.shape, made[0].counts, made[0].epoch, made[0].origins) if made else None
 
     while True:
-        for rank, head in enumerate(ranks.each(make)):
-            if head is None:
+        heads = ranks.each(make)
+        for rank in turns:
+            if (head := heads[rank]) is None:
                 return
             rows = (
                 made[0].rows.to(device).contiguous()

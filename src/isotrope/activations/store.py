@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from isotrope.activations.arrays import ROW_CHECKSUMS, Array, Blocks, on_disk, row_checksums
-from isotrope.activations.calibration import to_float16
+from isotrope.activations.coding import Coding
 from isotrope.activations.exclusion import Exclusion, TokenCounts
-from isotrope.activations.source import Chunk, Origins, Provenance
+from isotrope.activations.source import Chunk, Origins, Provenance, Source
 from isotrope.errors import InputError
 from isotrope.fingerprints import sampled_fingerprint
 from isotrope.layout import Layout
@@ -19,9 +20,11 @@ from isotrope.paths import expanded, found_again
 from isotrope.storage import digest, entries_of
 from isotrope.tensor_files import read_notes, read_tensors, tensor_names, write_tensors
 from isotrope.text.held_out import read_document_keys
+from isotrope.whitening import Whitener
 
 RECORD = "store.json"
 HELD_OUT = "held-out.safetensors"
+CODING = "coding.safetensors"
 
 
 def store_in(names: Sequence[str]) -> Path | None:
@@ -33,14 +36,19 @@ def shard_path(folder: Path, number: int) -> Path:
     return folder / f"shard-{number:06d}.safetensors"
 
 
-def write_shard(path: Path, rows: Tensor, as_float16: bool, **others: Tensor) -> None:
-    values, scale = to_float16(rows) if as_float16 and len(rows) else (rows, 1.0)
+def whitener_of(folder: Path, record: dict[str, Any]) -> Whitener | None:
+    """Of a store in int8."""
+    return Whitener.from_tensors(read_tensors(folder / CODING)) if record.get("dtype") == "int8" else None
+
+
+def write_shard(path: Path, rows: Tensor, coding: Coding, **others: Tensor) -> None:
+    values, scale = coding.encode(rows)
     values = values.cpu().contiguous()
     checksums = torch.tensor(row_checksums(values), dtype=torch.int64)
     write_tensors(path, {"activations": values, ROW_CHECKSUMS: checksums, **others}, scale=scale)
 
 
-class Store:
+class Store(Source):
     """A finished store, as a source for training."""
 
     def __init__(self, folder: Path, seed: int = 0) -> None:
@@ -56,7 +64,8 @@ class Store:
             self.exclusion = Exclusion(tuple(rule["special_ids"]), rule["max_norm"])
             self.counts, self.options = TokenCounts(**record["counts"]), {**record["config"]}
             self._shards = [shard_path(folder, number) for number in range(record["shards"])]
-            self.blocks = Blocks(list(map(on_disk, self._shards)))
+            self.chunk_whitener = whitener_of(folder, record)
+            self.blocks = Blocks([on_disk(path, self.chunk_whitener) for path in self._shards])
             self.layout = Layout.of(self.blocks.d, rule.get("input_columns", 0))
         self._held_out = on_disk(folder / HELD_OUT)
         self.size: int | None = self.blocks.rows
@@ -71,12 +80,13 @@ class Store:
 
     def __str__(self) -> str:
         origin = self.provenance
+        stored = f" and rows are stored in {self.record['dtype']}" if "dtype" in self.record else ""
         error = (
             f", with a median error of {origin.precision_error:.1%} after whitening"
             if origin.precision_error
             else ""
         )
-        return f"{self.folder} holds {self.counts}.\nProducts ran in {origin.precision}{error}."
+        return f"{self.folder} holds {self.counts}.\nProducts ran in {origin.precision}{stored}{error}."
 
     def chunks(self, start: int, stride: int, device: torch.device) -> Iterator[Chunk]:
         for rows, epoch in self.blocks.shuffled(

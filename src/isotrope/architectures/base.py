@@ -113,7 +113,7 @@ class Penalised(Architecture):
     """An architecture whose loss has a penalty, of weight `self.penalty.at(batch.step)`."""
 
     sparsity: ClassVar[Literal["k", "l1", "l0"]] = "l1"
-    defaults: ClassVar[dict[str, Any]] = {"aux_weight": 0, "lr_constant": 5e-3}
+    defaults: ClassVar[dict[str, Any]] = {"aux_weight": 0}
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)

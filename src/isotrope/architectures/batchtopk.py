@@ -23,6 +23,7 @@ class BatchTopK(Architecture):
     """It is saved as a JumpReLU SAE, whose threshold is a running mean of the batches' cutoffs."""
 
     name, label = "batchtopk", "BatchTopK"
+    defaults = {"encoder_coupling": 0.6}
     unused_options: ClassVar[tuple[str, ...]] = "prefixes", "bandwidth", *PENALTY_OPTIONS
     cutoff: Tensor  # the least value that the last batch kept
     threshold: Tensor

@@ -21,7 +21,7 @@ class JumpReLU(Penalised):
     """The penalty is on L0. Thresholds learn from the entries within half a bandwidth of them."""
 
     name, label, sparsity = "jumprelu", "JumpReLU", "l0"
-    defaults = {"aux_weight": 0, "penalty_warmup_steps": 0}
+    defaults = {"aux_weight": 0, "penalty_warmup_steps": 0, "encoder_coupling": 0.6}
     unused_options = "prefixes", "threshold_steps", *AUXK_OPTIONS
     per_latent, bias_powers = ("log_threshold",), {"log_threshold": 0.5}
 

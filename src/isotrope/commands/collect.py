@@ -8,15 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from isotrope.activations.coding import Coding
 from isotrope.activations.exclusion import TokenCounts
 from isotrope.activations.from_model import ModelSource, sources_side_by_side, text_identity
 from isotrope.activations.source import Origins, shared_chunks, training_documents
-from isotrope.activations.store import HELD_OUT, RECORD, Store, shard_path, write_shard
+from isotrope.activations.store import CODING, HELD_OUT, RECORD, Store, shard_path, whitener_of, write_shard
 from isotrope.config import CollectConfig, Runtime
+from isotrope.errors import InputError
 from isotrope.jobs import JobFolder
 from isotrope.paths import whereabouts
 from isotrope.progress import Progress, note
 from isotrope.resources import check_disk
+from isotrope.tensor_files import write_tensors
 from isotrope.text.held_out import write_document_keys
 from isotrope.world import world
 
@@ -63,25 +66,42 @@ class _Writer:
 
     def __init__(self, folder: JobFolder, source: ModelSource, tokens: int) -> None:
         self.folder, self.source, self.tokens = folder, source, tokens
-        self.as_float16, source.keeps_origins = source.calibration.float16_suffices, True
+        source.keeps_origins = True
+
+    def _coding(self) -> tuple[Coding, float]:
+        """With its error. A store that has shards stays in int8, or out of it."""
+        record, (smallest, error) = self.folder.record, self.source.calibration.codings[0]
+        if not record.get("shards") and self.source.provenance.data_version > 1:
+            return smallest, error
+        if not (whitener := whitener_of(self.folder.path, record)):
+            return next(each for each in self.source.calibration.codings if not each[0].whitener)
+        if not smallest.whitener:
+            raise InputError(f"{self.folder.path} is in int8, which is too coarse on this device")
+        return Coding(torch.int8, whitener), error
 
     def bytes_missing(self) -> int:
         stored = self.folder.record.get("counts", {}).get("kept", 0)
-        return (self.tokens - stored) * self.source.layout.columns * (2 if self.as_float16 else 4)
+        return (self.tokens - stored) * self._coding()[0].row_bytes(self.source.layout.columns)
 
     def begin(self, config: CollectConfig) -> None:
-        if not self.folder.record:
+        self.coding, error = self._coding()
+        provenance = asdict(replace(self.source.provenance, precision_error=error))
+        if not self.folder.record.get("shards"):
             description: dict[str, Any] = {
-                "provenance": asdict(self.source.provenance),
+                "provenance": provenance,
                 "exclusion": self.source.exclusion.stored(self.source.layout),
+                "model_folder": whereabouts(self.source.provenance.model, self.folder.path),
+                "dtype": str(self.coding.dtype).removeprefix("torch."),
             }
-            description["model_folder"] = whereabouts(self.source.provenance.model, self.folder.path)
             self.folder.update(
                 **config.for_record(self.folder.path), **description, shards=0, chunks=0, counts={}
             )
-        elif self.source.provenance.precision_error > self.folder.record["provenance"]["precision_error"]:
+            if whitener := self.coding.whitener:
+                path = self.folder.path / CODING
+                self.folder.world.by_leader(lambda: write_tensors(path, whitener.tensors()))
+        elif error > self.folder.record["provenance"]["precision_error"]:
             # Continued on other hardware, a store is as good as its worst part.
-            self.folder.update(provenance=asdict(self.source.provenance))
+            self.folder.update(provenance=provenance)
         self.counts, self.chunk = TokenCounts(**self.folder.record["counts"]), self.folder.record["chunks"]
         self.done = self.counts.kept == self.tokens
         self._chunks = shared_chunks(
@@ -108,7 +128,7 @@ class _Writer:
                 lambda: write_shard(
                     shard_path(self.folder.path, number),
                     torch.cat(self._shard),
-                    self.as_float16,
+                    self.coding,
                     **Origins.joined(self._origins)._asdict(),
                 )
             )
@@ -145,7 +165,7 @@ def _write_held_out(writers: list[_Writer]) -> None:
         write_shard(
             writer.folder.path / HELD_OUT,
             torch.cat(rows),
-            writer.as_float16,
+            writer.source.calibration.in_floats,
             tokens=writer.source.held_out_contexts(),
             row_documents=row_documents,
             token_documents=token_documents,

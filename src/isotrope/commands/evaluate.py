@@ -1,7 +1,8 @@
 """`isotrope eval`: score SAEs on SAEBench's metrics."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from isotrope.commands.given import Given, LoadedSaes, by_name
 from isotrope.config import EvalConfig
 from isotrope.devices import use_device
 from isotrope.errors import InputError, explained
+from isotrope.evaluation.budget import Budget, announcement
+from isotrope.evaluation.cache_room import TEXT, CacheRoom
 from isotrope.evaluation.context import EvalContext
 from isotrope.evaluation.held_out import in_groups
 from isotrope.evaluation.metrics import TASK_METRICS, check_metrics, of_tokens
@@ -22,7 +25,9 @@ from isotrope.evaluation.scoring import Scores, references, score
 from isotrope.evaluation.stored import score_stored
 from isotrope.evaluation.target import EvalTarget, check_compatible, target_of
 from isotrope.evaluation.task_files import find_tasks, read_task
-from isotrope.evaluation.tasks import Task
+from isotrope.evaluation.tasks import EVERYTHING, Task
+from isotrope.paths import cache_folder
+from isotrope.progress import note
 from isotrope.reports.scores import Evaluation
 from isotrope.sae import SAE
 from isotrope.storage import read_json, write_json
@@ -43,13 +48,18 @@ def evaluate(
         _check_output(config.json_file)
     named = by_name(saes)
     places = {name: place for place, name in enumerate(named)}
-    scored = Evaluator(config, activations=given).each(named)
+    scored = Evaluator(config, activations=given).each(named, on_core=partial(_show_core, config))
     results = Evaluation(sorted(scored, key=lambda scores: places.get(scores.name, len(places))))
     if config.json_file:
         write_json(
-            config.json_file, results.as_json() | {"config": config.as_json(exclude={"cache", "json_file"})}
+            config.json_file,
+            results.as_json() | {"config": config.as_json(exclude={"cache", "cache_gb", "json_file"})},
         )
     return results
+
+
+def _show_core(config: EvalConfig, scored: list[Scores]) -> None:
+    note(f"\n{Evaluation(scored).tables}\n", config.quiet)
 
 
 class Evaluator:
@@ -71,13 +81,16 @@ class Evaluator:
         self.config, self._contexts, self._tasks, self._activations = config, contexts, tasks, activations
         self._trained_on, self._device = trained_on or TrainedOn([]), use_device(config.device)
         self._context: EvalContext | None = None
+        self._comes_again = tasks is not None
         self._reads_text = activations is None and not config.activations
         if of_tokens(config.metrics) and contexts is None and self._reads_text:
             # A missing file should show before any long work.
             Documents(config.data, config.text_column, config.split)
 
-    def each(self, given: Mapping[str, Given]) -> Iterator[Scores]:
-        """Scores as they finish, layer by layer."""
+    def each(
+        self, given: Mapping[str, Given], on_core: Callable[[list[Scores]], None] | None = None
+    ) -> Iterator[Scores]:
+        """Scores as they finish, layer by layer. `on_core` is as in `score`."""
         saes, targets = LoadedSaes(given, self._device, self.config.kernels), dict[EvalTarget, list[str]]()
         documents: list[np.ndarray | None] = [self._trained_on.keys]
         for name in given:
@@ -100,9 +113,13 @@ class Evaluator:
             for name in names:
                 check_compatible(saes[name], name, context.hooked, self.config.transfer)
             if self._tasks is None:
-                self._tasks = load_tasks(self.config)
+                self._tasks = load_tasks(
+                    self.config, may_fail=bool(on_core and of_tokens(self.config.metrics))
+                )
             left, texts = list(names), max((len(task.texts) for task in self._tasks), default=0)
             for group in in_groups((saes[name] for name in names), texts):
+                if len(left) == len(names):
+                    self._plan(context, self._tasks, group, len(names))
                 named: dict[str, SAE | Basis] = {left.pop(0): sae for sae in group}
                 if (
                     self.config.references
@@ -110,7 +127,15 @@ class Evaluator:
                 ):
                     with_references.add(place)
                     named = named | references(context, group[0]) | named
-                yield from score(context, named, self._tasks)
+                yield from score(context, named, self._tasks, on_core)
+
+    def _plan(self, context: EvalContext, tasks: list[Task], first_group: list[SAE], saes: int) -> None:
+        budget = Budget.of(context, tasks)
+        context.cache.room.take(0)
+        # A part of the tasks is worth its disk only if it is sure to be read again.
+        context.keeps_tasks = budget.fits or self._comes_again or len(first_group) < saes
+        if not self.config.quiet:
+            note(announcement(context, budget, first_group[0], saes))
 
     def _context_for(self, target: EvalTarget) -> EvalContext:
         old = self._context
@@ -119,11 +144,15 @@ class Evaluator:
             hooked = (
                 old.hooked if old and replace(old.target, **limits) == target else target.hooked(self._device)
             )
-            self._context = old = EvalContext(hooked, target, self.config, self._contexts, self._trained_on)
+            room = CacheRoom(self.config.cache or cache_folder(), self.config.cache_gb)
+            self._context = old = EvalContext(
+                hooked, target, self.config, self._contexts, self._trained_on, room
+            )
         return old
 
 
-def load_tasks(config: EvalConfig) -> list[Task]:
+def load_tasks(config: EvalConfig, may_fail: bool = False) -> list[Task]:
+    """`may_fail` is for those from the Hub. A fault in the user's own files is always an error."""
     if not (metrics := set(config.metrics) & set(TASK_METRICS)):
         return []
     files = find_tasks(config.tasks)
@@ -133,7 +162,12 @@ def load_tasks(config: EvalConfig) -> list[Task]:
         read_task(file, name, config.texts_per_class, config.context, config.seed)
         for file, name in zip(files, names, strict=True)
     ]
-    return tasks + (saebench_tasks(metrics, config.texts_per_class) if "saebench" in config.tasks else [])
+    if "saebench" in config.tasks:
+        folder = (config.cache or cache_folder()) / TEXT
+        tasks += saebench_tasks(metrics, config.texts_per_class, folder, config.quiet)
+    if not may_fail and (failed := [task for task in tasks if EVERYTHING in task.skipped]):
+        raise InputError(failed[0].skipped[EVERYTHING])
+    return tasks
 
 
 def _check_output(path: Path) -> None:

@@ -93,14 +93,14 @@ class SourceSpec:
         return source.fingerprint()
 
 
-def end_to_end_for(source: Source, config: TrainConfig) -> EndToEnd:
+def end_to_end_for(source: Source, config: TrainConfig, batch_size: int) -> EndToEnd:
     """The model and the text behind a source."""
     closing = (
         EndToEnd(source.hooked, source.contexts)
         if isinstance(source, ModelSource)
         else _behind(source, config)
     )
-    if config.batch_size % (context := closing.contexts.length) and not closing.contexts.holds_chats:
+    if batch_size % (context := closing.contexts.length) and not closing.contexts.holds_chats:
         raise InputError(f"--closing-tokens needs a --batch-size of whole contexts, a multiple of {context}")
     closing.prepare(config.precision)
     return closing

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from isotrope.activations.coding import raw
 from isotrope.activations.from_model import ModelSource, sources_side_by_side, text_identity
 from isotrope.activations.models import ModelFiles
 from isotrope.activations.source import Source
@@ -84,9 +85,9 @@ def _measure(sources: list[Source], config: SpectrumConfig) -> list[Spectrum]:
     )
     with Progress("read", config.tokens, config.quiet) as progress:
         for chunks in itertools.zip_longest(*streams):
-            for sample, chunk in zip(samples, chunks, strict=True):
+            for source, sample, chunk in zip(sources, samples, chunks, strict=True):
                 if chunk:
-                    sample.add(chunk.rows[: config.tokens - sample.seen])
+                    sample.add(raw(chunk.rows[: config.tokens - sample.seen], source.chunk_whitener))
             progress.show(max(sample.seen for sample in samples))
             if all(
                 sample.seen == config.tokens or not chunk

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -9,9 +10,10 @@ from typing import Any
 import torch
 
 from isotrope.activations.batches import Batches, Cursor, default_window
-from isotrope.activations.exclusion import TokenCounts
+from isotrope.activations.coding import Coding
 from isotrope.activations.from_iterables import IterableSource
 from isotrope.activations.from_model import ModelSource
+from isotrope.activations.repeats import Repeats, Rounds
 from isotrope.activations.source import Source
 from isotrope.activations.store import Store
 from isotrope.architectures import architecture_for
@@ -32,8 +34,8 @@ from isotrope.training.extension import first_cursor, reopened
 from isotrope.training.kernel_trial import choose_kernels
 from isotrope.training.log import Callback
 from isotrope.training.loop import train_together
-from isotrope.training.presets import make_recipe
-from isotrope.training.result import TrainResult, caveats_of
+from isotrope.training.presets import make_recipe, passes_of
+from isotrope.training.result import TrainResult, caveats_of, final_explained_variance
 from isotrope.training.run import RECORD, Diverged, Run
 from isotrope.training.trackers import check_installed
 from isotrope.training.trainer import memory_needed
@@ -46,6 +48,7 @@ MEMORY_SHARE = 0.6
 _PER_SAE = {"seed", "snapshots", *SaeOptions.model_fields} - {
     "batch_size",
     "tokens",
+    "passes",
     "recipe",
     "shuffle_tokens",
 }
@@ -97,6 +100,8 @@ def train_configs(
             # They take the place of any files that a folder has recorded.
             config = TrainConfig.of(config, {"activations": ()})
         stream = config.as_json(exclude=INCIDENTAL | _PER_SAE) | {"data_seed": config.order_seed}
+        # A closing phase raises the default batch size.
+        stream["closes"] = bool(config.closing_tokens and not config.batch_size)
         if (key := digest([stream, config.device])) not in specs:
             if specs and isinstance(given, Iterator):
                 raise InputError(
@@ -106,9 +111,9 @@ def train_configs(
         folders.append(folder := _folder(config, specs[key], init.checksum() if init else None))
         if not folder.finished:
             start = folder.record.get("extends", {})
-            unfinished.setdefault((key, digest([start.get("step"), start.get("cursor")])), []).append(
-                (config, folder)
-            )
+            unfinished.setdefault(
+                (key, digest([start.get(name) for name in ("step", "batch_size", "cursor")])), []
+            ).append((config, folder))
 
     failures = []
     for (key, _), jobs in unfinished.items():
@@ -140,41 +145,59 @@ def _folder(config: TrainConfig, spec: SourceSpec, init_checksum: int | None) ->
 def _run(config: TrainConfig, folder: JobFolder, source: Source, callbacks: Sequence[Callback]) -> Run:
     if config.init:
         config = inherited(config, load(config.init), source.held_out()[:2048], source.layout)
-    first_step = folder.record.get("extends", {}).get("step", 0)
-    return Run(
-        config,
-        folder,
-        make_recipe(config, source.layout, source.size, first_step, config.seed),
-        source,
-        callbacks,
-    )
+    options, first_step = config, 0
+    if start := folder.record.get("extends"):
+        # The new length goes by --tokens, and must not change the size of a step.
+        kept = {"batch_size": start["batch_size"], "passes": None}
+        options, first_step = config.model_copy(update=kept), start["step"]
+    recipe = make_recipe(options, source.layout, source.size, first_step, config.seed)
+    return Run(config, folder, recipe, source, callbacks)
 
 
 def _train(runs: Sequence[Run], source: Source) -> list[Diverged]:
     """Runs that get the same batches, in as few passes as memory allows."""
     if not runs:
         return []
-    config, ranks, failures = runs[0].config, world(), []
+    config, recipe, ranks, failures = runs[0].config, runs[0].recipe, world(), []
     device = use_device(config.device)
     dtype = fast_dtype(device, config.precision)
-    passes = list(_as_memory_allows(runs, MEMORY_SHARE * ranks.size * min(ranks.gather(memory_of(device)))))
-    for together in passes:
+    groups = list(_as_memory_allows(runs, MEMORY_SHARE * ranks.size * min(ranks.gather(memory_of(device)))))
+    for together in groups:
         ranks.each(partial(_check_room, together, device, ranks.size))
     for run in runs:
         run.kernels = ranks.by_leader(partial(_kernels_of, run, device, dtype, ranks.size))
     # Runs on one back end share its scratch memory.
-    kernels = {name: kernels_for(device, dtype, name) for name in {run.kernels["name"] for run in runs}}
-    closing = end_to_end_for(source, config) if any(run.recipe.closing_steps for run in runs) else None
+    names, exact = {run.kernels["name"] for run in runs}, config.precision == "float32"
+    kernels = {name: kernels_for(device, dtype, name, exact) for name in names}
+    closes = any(run.recipe.closing_steps for run in runs)
+    closing = end_to_end_for(source, config, recipe.batch_size) if closes else None
     first = first_cursor(runs[0].extends, source, config, device) if runs[0].extends else Cursor()
     # An iterable cannot go back, so the whitener's sample has to fit in the first window.
     least = max(run.recipe.whitener_tokens for run in runs) if isinstance(source, IterableSource) else 1
-    for together in passes:
-        size = config.batch_size, runs[0].recipe.steps
-        batches = Batches(source, *size, config.order_seed, device, least, config.shuffle_tokens, first)
-        failures += train_together(together, batches, kernels, closing)
+    for together in groups:
+        with _repeats(runs[0], first) as repeats:
+            size = recipe.batch_size, recipe.steps
+            batches = Batches(
+                source, *size, config.order_seed, device, least, config.shuffle_tokens, first, repeats
+            )
+            failures += train_together(together, batches, kernels, closing)
         del batches
         gc.collect()
     return failures
+
+
+def _repeats(run: Run, first: Cursor) -> AbstractContextManager[Repeats | None]:
+    """Stored activations are simply read again."""
+    source, recipe = run.source, run.recipe
+    tokens, from_model = (
+        (recipe.steps - recipe.first_step) * recipe.batch_size,
+        isinstance(source, ModelSource),
+    )
+    if source.size or (passes := passes_of(run.config, tokens * source.layout.columns, from_model)) == 1:
+        return nullcontext()
+    coding = source.calibration.codings[0][0] if isinstance(source, ModelSource) else Coding(torch.float32)
+    rounds = Rounds.of(tokens, passes, source, first.chunk)
+    return Repeats(source, rounds, coding, run.config.out, seeks=from_model)
 
 
 def _kernels_of(run: Run, device: torch.device, dtype: torch.dtype, processes: int) -> dict[str, Any]:
@@ -202,7 +225,8 @@ def _score(runs: Sequence[Run], source: Source, with_model: bool) -> None:
         tokens = run.folder.record["tokens"]
         if isinstance(source, Store):
             tokens["read"] = asdict(source.counts)
-        caveats += caveats_of(run.recipe, scores["l0"], TokenCounts(**tokens["read"]))
+        scores["training_explained_variance"] = final_explained_variance(run.config.out, run.recipe)
+        caveats += caveats_of(run.recipe, scores, tokens)
         with run.folder.claimed():
             run.folder.update(scores=scores, tokens=tokens, caveats=caveats, finished=True)
 

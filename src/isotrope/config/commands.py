@@ -55,7 +55,9 @@ class ScoringOptions(Config):
     ce_tokens: Count = 102_400
     """How many of the core tokens serve the CE loss score and KL divergence."""
     cache: Folder | None = None
-    """Where activations are cached; $XDG_CACHE_HOME/isotrope or ~/.cache/isotrope if left out."""
+    """Keeps activations and fetched text; $XDG_CACHE_HOME/isotrope or ~/.cache/isotrope if left out."""
+    cache_gb: Annotated[float, Field(ge=0)] = 5.0
+    """The most that it holds. The activations that were used longest ago make room."""
 
 
 class EvalConfig(UseOptions, ScoringOptions):

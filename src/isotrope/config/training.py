@@ -95,12 +95,19 @@ class RecipeOptions(Config):
     tokens: Count | None = None
     """Tokens to train on. If left out: 20M from a model, one pass over a store, or the paper's 500M.
     More than a finished run had extends it."""
-    batch_size: Annotated[Count, Field(gt=1, le=2**20)] = 2048
+    passes: Annotated[Count, Field(le=1000)] | None = None
+    """Times that each activation is trained on. From a model, --tokens counts the repeats too, and the model
+    runs once for them. For stored activations, this sets the run's length in place of --tokens."""
+    batch_size: Annotated[Count, Field(gt=1, le=2**20)] | None = None
     """Tokens per step."""
     lr: Annotated[Positive, Field(le=1e6)] | None = None
     """The peak learning rate."""
     bias_lr_factor: Annotated[Positive, Field(le=1e6)] | None = None
     """Biases learn at this multiple of it."""
+    encoder_lr_factor: Annotated[Positive, Field(le=1e6)] | None = None
+    """The encoder learns at this multiple of it."""
+    encoder_coupling: Annotated[float, Field(ge=0, le=10)] | None = None
+    """The encoder also moves by this multiple of the decoder's change; 0 turns that off."""
     warmup_steps: CountOrZero | None = None
     """Steps over which it rises from 0."""
     decay_steps: CountOrZero | None = None

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from isotrope.activations.arrays import on_disk
+from isotrope.activations.coding import Coding
 from isotrope.activations.hooked_model import HookedModel
 from isotrope.activations.store import write_shard
 from isotrope.errors import InputError, explained
+from isotrope.evaluation.cache_room import CacheRoom
 from isotrope.progress import Progress, note
-from isotrope.resources import check_disk
 
 SHARD_TOKENS = 16_384
 SHARD_TEXTS = 256
@@ -28,48 +29,56 @@ class Shard(NamedTuple):
 
 
 class ActivationCache:
-    """Results are always read back from disk, so a cold cache gives the same figures as a warm one."""
+    """Rows are rounded as on disk whether or not they are kept, so figures never depend on the cache."""
 
-    def __init__(self, folder: Path, hooked: HookedModel, as_float16: bool, quiet: bool) -> None:
-        self.folder, self.hooked, self.as_float16, self.quiet = folder, hooked, as_float16, quiet
+    def __init__(
+        self, folder: Path, room: CacheRoom, hooked: HookedModel, coding: Coding, quiet: bool
+    ) -> None:
+        self.folder, self.room, self.hooked, self.coding, self.quiet = folder, room, hooked, coding, quiet
 
-    def shards(self, texts: Sequence[np.ndarray], title: str) -> Iterator[Shard]:
+    def missing(self, texts: Sequence[np.ndarray]) -> tuple[int, int]:
+        """The tokens that the model has to read, and their bytes. What is here already is kept."""
+        sizes = []
+        for group in _groups(texts):
+            if (path := self._path(own := [texts[i] for i in group])).exists():
+                self.room.use(path)
+            else:
+                sizes.append(sum(map(len, own)))
+        return sum(sizes), sum(map(self._bytes, sizes))
+
+    def shards(self, texts: Sequence[np.ndarray], title: str, keep: bool = True) -> Iterator[Shard]:
         """Texts come by length, so that batches need next to no padding. Equal lengths keep their order."""
-        groups = list(_groups(texts))
-        missing = [group for group in groups if not self._path(texts, group).exists()]
-        if missing:
-            self._fill(texts, missing, title)
-        for group in groups:
-            try:
-                x = self._read(texts, group)
-            except InputError as error:
-                note(f"{error}. It is made again.")
-                self._fill(texts, [group], title)
-                x = self._read(texts, group)
-            tokens = torch.from_numpy(np.concatenate([texts[i] for i in group]))
-            lengths = torch.tensor([len(texts[i]) for i in group])
-            yield Shard(group, *(each.to(self.hooked.device) for each in (lengths, tokens, x)))
+        done, quiet = 0, self.quiet or not self.missing(texts)[0]
+        with Progress(f"read {title}", sum(map(len, texts)), quiet) as progress:
+            for group in _groups(texts):
+                own = [texts[i] for i in group]
+                lengths, tokens = torch.tensor(list(map(len, own))), torch.from_numpy(np.concatenate(own))
+                parts = lengths, tokens, self._activations(own, keep)
+                yield Shard(group, *(each.to(self.hooked.device) for each in parts))
+                progress.show(done := done + len(tokens))
 
-    def _path(self, texts: Sequence[np.ndarray], group: np.ndarray) -> Path:
-        key = hashlib.sha256(
-            np.concatenate([[len(texts[i]) for i in group], *(texts[i] for i in group)]).data
-        )
+    def _path(self, texts: list[np.ndarray]) -> Path:
+        key = hashlib.sha256(np.concatenate([list(map(len, texts)), *texts]).data)
         return self.folder / f"{key.hexdigest()[:24]}.safetensors"
 
-    def _read(self, texts: Sequence[np.ndarray], group: np.ndarray) -> Tensor:
-        array = on_disk(self._path(texts, group))
-        return array.read(0, array.shape[0])
+    def _bytes(self, tokens: int) -> int:
+        """With a byte a row for checksums, and the header."""
+        return tokens * (self.coding.row_bytes(self.hooked.layout.columns) + 1) + 1024
 
-    def _fill(self, texts: Sequence[np.ndarray], groups: list[np.ndarray], title: str) -> None:
-        total, done = sum(len(texts[i]) for group in groups for i in group), 0
-        check_disk(self.folder, total * self.hooked.layout.columns * (2 if self.as_float16 else 4))
-        with explained(f"cannot create {self.folder}", OSError):
-            self.folder.mkdir(parents=True, exist_ok=True)
-        with Progress(f"read {title}", total, self.quiet) as progress:
-            for group in groups:
-                x = torch.cat(list(self._run([torch.from_numpy(texts[i]) for i in group])))
-                write_shard(self._path(texts, group), x, self.as_float16)
-                progress.show(done := done + len(x))
+    def _activations(self, texts: list[np.ndarray], keep: bool) -> Tensor:
+        if is_damaged := (path := self._path(texts)).exists():
+            try:
+                array = on_disk(path)
+                return array.read(0, array.shape[0])
+            except InputError as error:
+                note(f"{error}. It is made again.")
+        x = torch.cat(list(self._run(list(map(torch.from_numpy, texts)))))
+        if is_damaged or (keep and self.room.take(self._bytes(len(x)))):
+            with explained(f"cannot create {self.folder}", OSError):
+                self.folder.mkdir(parents=True, exist_ok=True)
+            write_shard(path, x, self.coding)
+            self.room.use(path)
+        return self.coding.decode(*self.coding.encode(x))
 
     def _run(self, texts: list[Tensor]) -> Iterator[Tensor]:
         while texts:

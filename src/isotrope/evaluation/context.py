@@ -15,6 +15,7 @@ from isotrope.activations.mixed_precision import later_precisions
 from isotrope.config import EvalConfig
 from isotrope.errors import InputError
 from isotrope.evaluation.cache import ActivationCache, Shard
+from isotrope.evaluation.cache_room import TEXT, CacheRoom
 from isotrope.evaluation.model_loss import Scored
 from isotrope.evaluation.pooling import PooledLatents, pool
 from isotrope.evaluation.prepared import PreparedTask
@@ -24,12 +25,15 @@ from isotrope.formats.common import unrecorded_data, without_paths
 from isotrope.sae import SAE
 from isotrope.text.contexts import Packed
 from isotrope.text.documents import Documents
+from isotrope.text.fetched import fetched_start
 from isotrope.text.held_out import TrainedOn
 from isotrope.text.padding import counted, lengths, typical_count
-from isotrope.text.pieces import key_of
+from isotrope.text.pieces import CHARACTERS_PER_TOKEN, key_of
 
 # SAEBench's batch. Two of its figures depend on it.
 CONTEXTS_PER_BATCH = 16
+# Characters. Sizes are powers of two from here on, so that most settings share one fetch.
+LEAST_FETCHED = 2**22
 
 
 class EvalContext:
@@ -40,31 +44,45 @@ class EvalContext:
         config: EvalConfig,
         contexts: Packed | None,
         trained_on: TrainedOn,
+        room: CacheRoom,
     ) -> None:
         """`contexts` replaces the text of `config.data`. Neither is scored where it was `trained_on`."""
         self.hooked, self.target, self.config = hooked, target, config
         self._given, self.trained_on = contexts, trained_on
         if config.changed("context") or hooked.files.tokenizer:
             hooked.files.check_context(config.context)
-        folder, as_float16 = target.calibrate(hooked, config.precision, config.cache)
+        folder, coding = target.calibrate(hooked, config.precision, room.root)
         if "core" in config.metrics:
             hooked.weights.check(range(hooked.files.depth), head=True)
             if ladder := later_precisions(hooked.device, config.precision):
                 calibrate_later_blocks(hooked, sample_contexts(hooked.files), ladder)
-        self.cache = ActivationCache(folder, hooked, as_float16, config.quiet)
+        self.cache = ActivationCache(folder, room, hooked, coding, config.quiet)
+        self.keeps_tasks = True  # whether their tokens' activations go to the cache
         self._tasks: dict[str, tuple[Task, list[np.ndarray]]] = {}
         self._prepared: dict[str, PreparedTask] = {}
 
     @cached_property
     def contexts(self) -> Packed:
-        config = self.config
         if self._given is None:
-            return contexts_of(self.hooked.files, config).unseen(config.tokens, self.trained_on)
+            return self._unseen()
         if not len(unseen := np.flatnonzero(~self.trained_on.includes(self._given.documents).any(1))):
             raise InputError(
                 "the SAE of --init was trained on all of the held-out text; give [eval] other data"
             )
         return self._given.rows(unseen)
+
+    def _unseen(self) -> Packed:
+        """From the Hub, twice as much is fetched for as long as it falls short."""
+        config, documents, is_whole = self.config, self._documents, True
+        wanted = max(LEAST_FETCHED, 2 ** (2 * CHARACTERS_PER_TOKEN * config.tokens).bit_length())
+        while True:
+            if self._documents.on_hub:
+                folder = self.cache.room.root / TEXT
+                documents, is_whole = fetched_start(self._documents, wanted, folder, config.quiet)
+            text = contexts_of(self.hooked.files, config, documents=documents)
+            if found := text.unseen(config.tokens, self.trained_on, must_fill=not is_whole):
+                return found
+            wanted *= 2
 
     @cached_property
     def _documents(self) -> Documents:
@@ -86,14 +104,18 @@ class EvalContext:
                 "so they may be among those scored. Give --data other text."
             )
 
+    @cached_property
+    def core_texts(self) -> list[np.ndarray]:
+        rows, padding = torch.from_numpy(self.contexts.tokens), self.hooked.files.vocabulary.padding
+        return [row[:length].numpy() for row, length in zip(rows, lengths(rows, padding), strict=True)]
+
     def core_batches(self, tokens: int | None = None) -> Iterator[Scored]:
         """Of all the text, or of about that many tokens."""
         padding = self.hooked.files.vocabulary.padding
         per_row = typical_count(torch.from_numpy(self.contexts.tokens), padding)
         left = -(-tokens // per_row) if tokens else len(self.contexts.tokens)
-        rows = torch.from_numpy(self.contexts.tokens)
-        texts = [row[:length].numpy() for row, length in zip(rows, lengths(rows, padding), strict=True)]
-        for shard in self.cache.shards(texts[:left] if per_row < rows.shape[1] else texts, "text"):
+        texts, is_padded = self.core_texts, per_row < self.contexts.tokens.shape[1]
+        for shard in self.cache.shards(texts[:left] if is_padded else texts, "text"):
             x = pad_sequence(shard.x.split(shard.lengths.tolist()), batch_first=True)
             ids, documents = (
                 torch.from_numpy(each[shard.texts, : x.shape[1]]).to(x.device) for each in self.contexts
@@ -131,8 +153,11 @@ class EvalContext:
             ids = vocabulary.encode([text[: 32 * room] for text in texts[start : start + 1024]])
             yield from (np.concatenate([[vocabulary.padding], each[:room]]) for each in ids)
 
+    def texts_of(self, task: Task) -> list[np.ndarray]:
+        return self._tasks[self.as_read(task).name][1]
+
     def shards(self, task: Task) -> Iterator[Shard]:
-        return self.cache.shards(self._tasks[self.as_read(task).name][1], task.name)
+        return self.cache.shards(self.texts_of(task), task.name, self.keeps_tasks)
 
     def pooled(self, task: Task, saes: Sequence[SAE]) -> tuple[PreparedTask, list[PooledLatents]]:
         residual, counts, latents = pool(self.shards(task), self.hooked, saes)

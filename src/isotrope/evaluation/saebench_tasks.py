@@ -1,13 +1,18 @@
 """SAEBench's own data sets, from the Hub, sampled as SAEBench samples them."""
 
 import itertools
+import json
 import random
 from collections.abc import Callable, Iterator
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 from isotrope.errors import InputError, explained
-from isotrope.evaluation.tasks import SPLITS, Pair, Task
+from isotrope.evaluation.tasks import EVERYTHING, SPLITS, Pair, Task
+from isotrope.progress import note
+from isotrope.storage import digest, entries_of, read_json, stamped, write_text
 
 BIOS, AMAZON = "LabHC/bias_in_bios", "canrager/amazon_reviews_mcauley_1and5"
 NEWS, EUROPARL, CODE = "fancyzhx/ag_news", "Helsinki-NLP/europarl", "codeparrot/github-code"
@@ -52,29 +57,49 @@ def _open(*name: str, **options: Any) -> Any:
     return datasets.load_dataset(*name, **options)
 
 
-def saebench_tasks(metrics: set[str], per_class: int) -> list[Task]:
+def saebench_tasks(metrics: set[str], per_class: int, root: Path, quiet: bool = True) -> list[Task]:
+    """Each is fetched once and kept under `root`. One that cannot be fetched is empty, and says why."""
+    tasks, failures = [], dict[str, str]()
+    for name, dataset, make in _wanted(metrics, per_class):
+        path = root / digest(stamped({"of": [name, per_class]})) / "task.json"
+        # A missing or damaged file is made again.
+        with suppress(InputError), entries_of(path):
+            tasks.append(Task.from_json(read_json(path)))
+            continue
+        try:
+            if dataset not in failures:
+                note(f"Fetching {name}.", quiet)
+                with explained(
+                    f"cannot load {dataset} (give --tasks your own files, or 'sample')", Exception
+                ):
+                    task = make()
+                with explained(f"cannot create {path.parent}", OSError):
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                write_text(path, json.dumps(task.as_json()))
+        except InputError as error:
+            failures[dataset] = str(error)
+        tasks.append(Task(name, skipped={EVERYTHING: failures[dataset]}) if dataset in failures else task)
+    return tasks
+
+
+def _wanted(metrics: set[str], per_class: int) -> Iterator[tuple[str, str, Callable[[], Task]]]:
+    """Each task's name, its data set, and what makes it."""
     sizes = dict(zip(SPLITS, (per_class - per_class // 5, per_class // 5), strict=True))
     table = cache(lambda name, split: _open(name, split=split).to_pandas())
-    with explained("cannot load SAEBench's data sets (give --tasks your own files, or 'sample')", Exception):
-        tasks = [
-            _crossed(name, table, sizes)
-            for name in _CROSSED_SETS
-            if "sparse_probing" in metrics or ("tpp" in metrics and name in _TPP_SETS)
-        ]
-        if "sparse_probing" in metrics:
-            tasks.append(
-                _sampled(
-                    f"{AMAZON}_sentiment", lambda split: table(AMAZON, split), "rating", (1.0, 5.0), sizes
-                )
-            )
-            tasks.append(_sampled(NEWS, lambda split: table(NEWS, split), "label", (0, 1, 2, 3), sizes))
-            tasks += (
-                _shuffled(CODE, _code(per_class), sizes),
-                _shuffled(EUROPARL, _europarl(per_class), sizes),
-            )
-        if "scr" in metrics:
-            tasks += (_pair(name, table, sizes) for name in _SCR_PAIRS)
-    return tasks
+    for name, (dataset, _) in _CROSSED_SETS.items():
+        if "sparse_probing" in metrics or ("tpp" in metrics and name in _TPP_SETS):
+            yield name, dataset, partial(_crossed, name, table, sizes)
+    if "sparse_probing" in metrics:
+        for name, dataset, column, labels in (
+            (f"{AMAZON}_sentiment", AMAZON, "rating", (1.0, 5.0)),
+            (NEWS, NEWS, "label", (0, 1, 2, 3)),
+        ):
+            yield name, dataset, partial(_sampled, name, partial(table, dataset), column, labels, sizes)
+        yield CODE, CODE, lambda: _shuffled(CODE, _code(per_class), sizes)
+        yield EUROPARL, EUROPARL, lambda: _shuffled(EUROPARL, _europarl(per_class), sizes)
+    if "scr" in metrics:
+        for name, (dataset, *_) in _SCR_PAIRS.items():
+            yield f"{dataset} {name}", dataset, partial(_pair, name, table, sizes)
 
 
 def _sample(texts: Any, count: int) -> list[str]:

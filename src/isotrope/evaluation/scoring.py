@@ -1,6 +1,6 @@
 """All metrics for a group of SAEs on one hooked model. Each activation is read once for the group."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from isotrope.activations.exclusion import TokenCounts
+from isotrope.errors import cause_of
 from isotrope.evaluation.context import EvalContext
 from isotrope.evaluation.intervals import Draws, Estimate, estimates, mean_of
 from isotrope.evaluation.metrics import TASK_METRICS, of_tokens
@@ -15,7 +16,7 @@ from isotrope.evaluation.model_loss import model_loss
 from isotrope.evaluation.reconstruction import TokenFigures
 from isotrope.evaluation.references import Basis, untrained
 from isotrope.evaluation.target import sample_contexts
-from isotrope.evaluation.tasks import Task
+from isotrope.evaluation.tasks import EVERYTHING, Task
 from isotrope.progress import note
 from isotrope.sae import SAE
 from isotrope.sae.normalisation import SCALING
@@ -41,7 +42,13 @@ def describe(sae: SAE | Basis) -> dict[str, Any]:
     return {"architecture": sae.architecture, "width": sae.width} if isinstance(sae, SAE) else {}
 
 
-def score(context: EvalContext, named: dict[str, SAE | Basis], tasks: Sequence[Task]) -> list[Scores]:
+def score(
+    context: EvalContext,
+    named: dict[str, SAE | Basis],
+    tasks: Sequence[Task],
+    on_core: Callable[[list[Scores]], None] | None = None,
+) -> list[Scores]:
+    """`on_core` gets the core figures before the tasks begin. With it, a task that fails is only skipped."""
     config = context.config
     about = context.describe(with_text=bool(of_tokens(config.metrics))) | {
         "core_tokens": asdict(TokenCounts())
@@ -54,7 +61,9 @@ def score(context: EvalContext, named: dict[str, SAE | Basis], tasks: Sequence[T
             scores.skipped[f"core on {scores.name}"] = "a change of basis loses nothing"
         if "recovery" in config.metrics and config.changed("metrics"):
             scores.skipped["recovery"] = "only synthetic data has known features"
-    _add_task_metrics(context, scored, map(context.as_read, tasks))
+    if on_core and tasks and of_tokens(config.metrics):
+        on_core([scores for scores, sae in scored if isinstance(sae, SAE)])
+    _add_task_metrics(context, scored, map(context.as_read, tasks), skips_failures=bool(on_core))
     return [scores for scores, _ in scored]
 
 
@@ -78,7 +87,10 @@ def _add_token_metrics(context: EvalContext, scored: list[tuple[Scores, SAE]]) -
 
 
 def _add_task_metrics(
-    context: EvalContext, scored: list[tuple[Scores, SAE | Basis]], tasks: Iterable[Task]
+    context: EvalContext,
+    scored: list[tuple[Scores, SAE | Basis]],
+    tasks: Iterable[Task],
+    skips_failures: bool,
 ) -> None:
     wanted = set(context.config.metrics)
     collected: dict[str, dict[str, list[Draws]]] = {scores.name: {} for scores, _ in scored}
@@ -86,29 +98,44 @@ def _add_task_metrics(
         skipped = {
             what: why for what, why in task.skipped.items() if what in wanted or what not in TASK_METRICS
         }
+        try:
+            found = list(_task_figures(context, scored, task))
+        except Exception as error:
+            if not skips_failures:
+                raise
+            found, skipped[EVERYTHING] = [], cause_of(error)
         for scores, _ in scored:
             scores.skipped |= {f"{what} on {task.name}": why for what, why in skipped.items()}
-        if not (metrics := [name for name in TASK_METRICS if name in task.metrics & wanted]):
-            continue
-        note(f"Scoring on {task.name}.", context.config.quiet)
-        prepared, pooled = context.pooled(task, [sae for _, sae in scored if isinstance(sae, SAE)])
-        for scores, sae in scored:
-            latents = pooled.pop(0) if isinstance(sae, SAE) else sae.pooled(prepared.residual)
-            for name in metrics:
-                if name in ("scr", "tpp") and isinstance(sae, SAE) and sae.normalisation in SCALING:
-                    scores.skipped[f"{name} on {scores.name}"] = (
-                        "what a latent adds varies with each token's scale"
-                    )
-                    continue
-                for part, figures in TASK_METRICS[name](prepared, latents):
-                    if isinstance(figures, str):
-                        scores.skipped[f"{name} on {part}"] = figures
-                        continue
-                    scores.tasks.setdefault(part, {}).update(estimates(figures))
-                    for key, draws in figures.items():
-                        collected[scores.name].setdefault(key, []).append(draws)
+        for scores, metric, part, figures in found:
+            if isinstance(figures, str):
+                scores.skipped[f"{metric} on {part}"] = figures
+                continue
+            scores.tasks.setdefault(part, {}).update(estimates(figures))
+            for key, draws in figures.items():
+                collected[scores.name].setdefault(key, []).append(draws)
     for scores, _ in scored:
         scores.metrics |= estimates({key: mean_of(draws) for key, draws in collected[scores.name].items()})
+        if scores.tasks and any(what.startswith(f"{EVERYTHING} on ") for what in scores.skipped):
+            scores.notes.append(
+                "The probe figures lack some tasks, and do not compare with those of a whole run."
+            )
+
+
+def _task_figures(
+    context: EvalContext, scored: list[tuple[Scores, SAE | Basis]], task: Task
+) -> Iterator[tuple[Scores, str, str, dict[str, Draws] | str]]:
+    """For each SAE, metric and part of the task: its figures, or why it has none."""
+    if not (metrics := [name for name in TASK_METRICS if name in task.metrics & {*context.config.metrics}]):
+        return
+    note(f"Scoring on {task.name}.", context.config.quiet)
+    prepared, pooled = context.pooled(task, [sae for _, sae in scored if isinstance(sae, SAE)])
+    for scores, sae in scored:
+        latents = pooled.pop(0) if isinstance(sae, SAE) else sae.pooled(prepared.residual)
+        for name in metrics:
+            if name in ("scr", "tpp") and isinstance(sae, SAE) and sae.normalisation in SCALING:
+                yield scores, name, scores.name, "what a latent adds varies with each token's scale"
+            else:
+                yield from ((scores, name, *each) for each in TASK_METRICS[name](prepared, latents))
 
 
 def references(context: EvalContext, like: SAE) -> dict[str, SAE | Basis]:

@@ -3,12 +3,14 @@
 import math
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from isotrope.activations.calibration import calibrate
+from isotrope.activations.coding import Coding
 from isotrope.activations.exclusion import Exclusion
 from isotrope.activations.hook_points import locate_spans
 from isotrope.activations.hooked_model import HookedModel
@@ -52,10 +54,12 @@ class EvalTarget:
         files = ModelFiles(self.model, self.revision, self.chat)
         return HookedModel(files, self.layer, device, self.transcodes, self.input_layer)
 
-    def calibrate(self, hooked: HookedModel, precision: str, cache: Path | None = None) -> tuple[Path, bool]:
+    def calibrate(
+        self, hooked: HookedModel, precision: str, cache: Path | None = None
+    ) -> tuple[Path, Coding]:
         """Sets its precision and its excluded tokens, which are measured once and then kept.
 
-        Returns the folder for its cached activations, and whether float16 suffices for them.
+        Returns the folder for its cached activations, and how they are kept there.
         """
         files, ladder = hooked.files, reduced_precisions(hooked.device, precision)
         key = [
@@ -70,9 +74,14 @@ class EvalTarget:
             with explained(f"cannot create {folder}", OSError):
                 folder.mkdir(parents=True, exist_ok=True)
             found = calibrate(hooked, sample_contexts(files), None, ladder)
-            write_json(
-                path, asdict(found) | {"columns": [hooked.layout.columns, hooked.layout.predicts[0].start]}
-            )
+            measured: dict[str, Any] = {
+                "exclusion": asdict(found.exclusion),
+                "median_norm": found.median_norm,
+                "precision": found.precision,
+                "float16_suffices": found.in_floats.dtype == torch.float16,
+                "columns": [hooked.layout.columns, hooked.layout.predicts[0].start],
+            }
+            write_json(path, measured)
         with entries_of(path):
             measured = read_json(path)
             hooked.use(PRECISIONS[measured["precision"]])
@@ -83,7 +92,7 @@ class EvalTarget:
             hooked.exclusion = Exclusion(
                 tuple(files.vocabulary.special), limit if math.isfinite(limit) else None
             )
-            return folder, measured["float16_suffices"]
+            return folder, Coding(torch.float16 if measured["float16_suffices"] else torch.float32)
 
 
 def sample_contexts(files: ModelFiles) -> Tensor:

@@ -4,11 +4,13 @@ import copy
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 SPLITS = "train", "test"
+# What is skipped of a task that failed.
+EVERYTHING = "all metrics"
 # Texts of each split, as places in `Task.texts`.
 Group = dict[str, np.ndarray]
 
@@ -79,6 +81,29 @@ class Task:
             self._places[text] = len(self.texts)
             self.texts.append(text)
         return self._places[text]
+
+    def as_json(self) -> dict[str, Any]:
+        """Of a task whose splits are given."""
+
+        def listed(group: Group) -> list[list[int]]:
+            return [group[split].tolist() for split in SPLITS]
+
+        return {
+            "name": self.name,
+            "texts": self.texts,
+            "classes": {name: listed(group) for name, group in self.classes.items()},
+            "pairs": {pair.name: list(map(listed, pair.cells)) for pair in self.pairs},
+            "metrics": sorted(self.metrics),
+        }
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "Task":
+        def group(splits: list[list[int]]) -> Group:
+            return {split: np.array(places, int) for split, places in zip(SPLITS, splits, strict=True)}
+
+        classes = {name: group(splits) for name, splits in content["classes"].items()}
+        pairs = [Pair(name, *map(group, cells)) for name, cells in content["pairs"].items()]
+        return cls(content["name"], content["texts"], classes, pairs, set(content["metrics"]))
 
     def without_repeats(self, keys: Keys) -> "Task":
         """With splits that are given, all that can be done is not to test on what is trained on."""

@@ -13,10 +13,12 @@ from isotrope.kernels.portable import FiringStats, PortableKernels
 __all__ = ["DenseKernels", "FiringStats", "PortableKernels", "RowGradient", "SparseCode", "kernels_for"]
 
 
-def kernels_for(device: torch.device, dtype: torch.dtype, name: str = "auto") -> PortableKernels:
+def kernels_for(
+    device: torch.device, dtype: torch.dtype, name: str = "auto", exact: bool = True
+) -> PortableKernels:
     """The named back end, or else the device's own, with the factors of products in `dtype`.
 
-    Numba and Triton are slow to import, so each is imported only where it is used.
+    `exact` is as in `CpuKernels`. Numba and Triton are slow to import, so each is imported where it is used.
     """
     if name == "triton":
         if device.type != "cuda" or not find_spec("triton"):
@@ -33,4 +35,4 @@ def kernels_for(device: torch.device, dtype: torch.dtype, name: str = "auto") ->
         return FixedPointKernels(device)
     from isotrope.kernels.cpu.backend import CpuKernels
 
-    return CpuKernels(device, dtype)
+    return CpuKernels(device, dtype, exact)

@@ -75,8 +75,8 @@ class PortableKernels:
         return bfloat16_copy if bfloat16_copy is not None and version == matrix._version else None
 
     def weighted_rows(self, factors: Tensor, matrix: Tensor) -> Tensor:
-        """factors @ matrix, from the copy in 16 bits if there is one."""
-        rows = matrix if (bfloat16_copy := self._current_copy(matrix)) is None else bfloat16_copy
+        """factors @ matrix. It is rounded even where no copy is kept yet, so that resuming is exact."""
+        rows = self.rounded("weight", matrix, self.row_dtype)
         return (factors.to(rows.dtype) @ rows).float()
 
     def chunk_rows(self, columns: int) -> int:
@@ -86,6 +86,10 @@ class PortableKernels:
         weight = self.rounded("weight", encoder, self.dtype)
         for chunk in self.rounded("rows", x, self.dtype).split(self.chunk_rows(len(encoder))):
             yield linear(chunk, weight, bias)
+
+    def _candidates(self, x: Tensor, encoder: Tensor, bias: Tensor) -> Iterator[Tensor]:
+        """The pre-activations from which a sparse code is picked."""
+        return self.pre_activations(x, encoder, bias)
 
     def matmul(self, a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None = None) -> Tensor:
         """out = a @ b.T + bias, all dense."""
@@ -101,13 +105,13 @@ class PortableKernels:
 
     def top_k(self, x: Tensor, encoder: Tensor, bias: Tensor, k: int) -> SparseCode:
         """Each token's k largest pre-activations, as far as they are positive."""
-        chunks = (self._top_k(pre, k) for pre in self.pre_activations(x, encoder, bias))
+        chunks = (self._top_k(pre, k) for pre in self._candidates(x, encoder, bias))
         values, latents = (torch.cat(parts) for parts in zip(*chunks, strict=True))
         return SparseCode.from_rows(latents, values, len(encoder))
 
     def positive(self, x: Tensor, encoder: Tensor, bias: Tensor) -> SparseCode:
         """All positive pre-activations."""
-        chunks = map(self._positive, self.pre_activations(x, encoder, bias))
+        chunks = map(self._positive, self._candidates(x, encoder, bias))
         counts, latents, values = (torch.cat(parts) for parts in zip(*chunks, strict=True))
         return SparseCode.from_counts(counts, latents, values, len(encoder))
 

@@ -80,10 +80,12 @@ class Evaluation(list[Scores]):
     def as_json(self) -> dict[str, Any]:
         return stamped({"results": [asdict(scores) for scores in self]})
 
+    @property
+    def tables(self) -> str:
+        starts = range(0, len(self), SAES_PER_BLOCK)
+        return "\n\n".join(_table(self[start : start + SAES_PER_BLOCK]) for start in starts)
+
     def __str__(self) -> str:
-        blocks = [
-            _table(self[start : start + SAES_PER_BLOCK]) for start in range(0, len(self), SAES_PER_BLOCK)
-        ]
         notes = ["Brackets hold 95% intervals."]
         if any(
             each["low"] is None for scores in self for key, each in scores.metrics.items() if key in LABELS
@@ -96,7 +98,7 @@ class Evaluation(list[Scores]):
             f"Skipped {what}: {why}." for scores in self for what, why in scores.skipped.items()
         )
         return "\n\n".join(
-            [*blocks, "\n".join(textwrap.fill(note, 110, subsequent_indent="  ") for note in notes)]
+            [self.tables, "\n".join(textwrap.fill(note, 110, subsequent_indent="  ") for note in notes)]
         )
 
     def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:

@@ -88,6 +88,7 @@ class TrueFeatures:
 
 
 class SyntheticSource(Source):
+    chunk_rows = CHUNK_TOKENS
     size: int | None = None
     exclusion = Exclusion()
 

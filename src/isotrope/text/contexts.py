@@ -92,10 +92,12 @@ class Contexts:
         text = self if other.length == self.length else other
         return self._stacked(self.first_rows(text._packed(self._held_out), tokens))
 
-    def unseen(self, tokens: int, trained_on: TrainedOn) -> Packed:
-        """About that many tokens of the text that was not trained on, or all of it."""
+    def unseen(self, tokens: int, trained_on: TrainedOn, must_fill: bool = False) -> Packed | None:
+        """About that many tokens that were not trained on. If there are fewer: all of them, or None."""
         pieces = filter(trained_on.is_new, self._shuffled(trained_on.unseen, self.seed, epoch=0))
-        found = self.first_rows(self._packed(pieces), tokens)
+        found = self.first_rows(rows := self._packed(pieces), tokens)
+        if must_fill and next(rows, None) is None:
+            return None
         if trained_on.met and not found:
             raise InputError(f"all of {self.documents.name} was trained on; give --data other text")
         return self._stacked(found)

@@ -76,22 +76,30 @@ class Documents:
             return itertools.chain.from_iterable(map(cut, documents))
 
         if self.on_hub:
-            return pieces(self._cells(with_column(self._stream(rng), self.columns, self.name), self.name))
+            return pieces(self._from_hub(int(rng.integers(2**31))))
         files = [self.files[i] for i in rng.permutation(len(self.files))]
         return interleaved((pieces(self._read(file, longest)) for file in files), _OPEN_FILES, rng)
 
-    def _stream(self, rng: np.random.Generator) -> Iterator[Row]:
+    def in_order(self) -> Iterator[Document]:
+        """Of a Hub data set. This opens one of its files at a time, where shuffling opens ten."""
+        return self._from_hub(None)
+
+    def _from_hub(self, seed: int | None) -> Iterator[Document]:
+        return self._cells(with_column(self._stream(seed), self.columns, self.name), self.name)
+
+    def _stream(self, seed: int | None) -> Iterator[Row]:
         import datasets
 
         name, _, subset = self.name.partition(":")
         with explained(f"'{self.name}' is no local file, and cannot be streamed from the Hub", Exception):
             stream = datasets.load_dataset(name, subset or None, split=self.split, streaming=True)
-        seed, done, waits = int(rng.integers(2**31)), 0, iter(RETRY_SECONDS)
+        done, waits = 0, iter(RETRY_SECONDS)
         with explained(f"streaming {self.name} failed", Exception):
             while True:
                 try:
                     # Reading again from the start is slow, but gives the same rows. `datasets` retries first.
-                    for row in itertools.islice(stream.shuffle(seed=seed, buffer_size=1), done, None):
+                    rows = stream if seed is None else stream.shuffle(seed=seed, buffer_size=1)
+                    for row in itertools.islice(rows, done, None):
                         done, waits = done + 1, iter(RETRY_SECONDS)
                         yield row
                     return

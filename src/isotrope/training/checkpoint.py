@@ -26,6 +26,8 @@ INDEX = "index.json"
 def _state(trainer: Trainer) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The live tensors under their stored keys: those with a row per latent, and those that are shared."""
     by_latent, shared = {"idle": trainer.dead.tokens_since_fired}, dict[str, Tensor]()
+    if trainer.coupling:
+        by_latent["coupling.decoder"] = trainer.coupling.decoder
     groups = {
         "weights": trainer.weights,
         "mean": trainer.optimiser.exp_avg,

@@ -20,10 +20,10 @@ def reopened(record: dict[str, Any], config: TrainConfig) -> dict[str, Any]:
     """The record as that of an unfinished run, if the config asks for more tokens than it has had."""
     if not record.get("finished") or config.tokens in (None, record["settings"]["tokens"]):
         return record
-    done, batch_size = record["tokens"]["trained_on"], record["settings"]["batch_size"]
+    done, batch_size = record["tokens"]["trained_on"], record["recipe"]["batch_size"]
     if (config.tokens or 0) <= done:
         return record
-    start = {"step": done // batch_size, "steps": record["recipe"]["steps"]} | {
+    start = {"step": done // batch_size, "steps": record["recipe"]["steps"], "batch_size": batch_size} | {
         key: record.get(key) for key in ("cursor", "state")
     }
     settings = record["settings"] | {"tokens": config.tokens, "snapshots": list(config.snapshots)}
@@ -35,13 +35,13 @@ def reopened(record: dict[str, Any], config: TrainConfig) -> dict[str, Any]:
 
 def earlier_sae(config: TrainConfig, start: dict[str, Any]) -> Path:
     """It lies at the top of the folder until it has been copied to its snapshot."""
-    snapshot = config.out / "snapshots" / str(start["step"] * config.batch_size)
+    snapshot = config.out / "snapshots" / str(start["step"] * start["batch_size"])
     return snapshot if (snapshot / FILES[-1]).exists() else config.out
 
 
 def keep_earlier_sae(config: TrainConfig, start: dict[str, Any]) -> None:
     if earlier_sae(config, start) == config.out:
-        snapshot = config.out / "snapshots" / str(start["step"] * config.batch_size)
+        snapshot = config.out / "snapshots" / str(start["step"] * start["batch_size"])
         with explained(f"cannot create {snapshot}", OSError):
             snapshot.mkdir(parents=True, exist_ok=True)
         for name in DOCUMENT_KEYS, *FILES:
@@ -53,7 +53,7 @@ def keep_earlier_sae(config: TrainConfig, start: dict[str, Any]) -> None:
 def first_cursor(start: dict[str, Any], source: Source, config: TrainConfig, device: torch.device) -> Cursor:
     """Format version 1 did not record where a run ended, so its data is read again up to there."""
     if start["cursor"] is None:
-        batches = Batches(source, config.batch_size, start["steps"], config.order_seed, device)
+        batches = Batches(source, start["batch_size"], start["steps"], config.order_seed, device)
         for _ in batches.read(Cursor(), start["steps"]):
             pass
         return replace(batches.end, step=start["step"])

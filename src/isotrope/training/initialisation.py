@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from isotrope.training.coupling import encoder_gains
 from isotrope.training.trainer import Trainer
 
 # Keeps apart latents that start from copies of one token.
@@ -57,9 +58,7 @@ def _from_data(trainer: Trainer, whitened: Iterator[Tensor], generator: torch.Ge
         return torch.cat([layout.inputs(rows), layout.targets(rows)], 1)
 
     _fill(trainer, [encoder, decoder], tokens)
-    # Left as they are, the strongest directions would make all latents respond alike, and many would die.
-    variances = batch.x.var(0)
-    encoder *= (variances / variances.mean() + 0.01).rsqrt()
+    encoder *= encoder_gains(batch.x.var(0))
     with trainer.seeded():
         trainer.architecture.start(batch)
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from isotrope.activations.batches import Batches, Cursor
+from isotrope.devices import model_dtype
 from isotrope.errors import InputError
 from isotrope.formats import load
 from isotrope.kernels import PortableKernels
@@ -20,11 +21,13 @@ from isotrope.training.initialisation import initialise
 from isotrope.training.interrupts import Interrupts
 from isotrope.training.presets import check_whitener_sample
 from isotrope.training.run import Diverged, Run
-from isotrope.training.space import WhitenedSpace
+from isotrope.training.space import Rewhiten, Whiten, WhitenedSpace
 from isotrope.training.trainer import STEPS_AHEAD, Trainer
 from isotrope.training.warm_start import start_from
 from isotrope.whitening import Moments
 from isotrope.world import world
+
+Whitening = Callable[[Tensor], Tensor]
 
 
 def train_together(
@@ -69,9 +72,10 @@ def train_together(
                 title, batches.steps * batch, config.quiet, min(start, batches.steps) * batch
             ) as progress:
                 batches.on_fill = partial(_refilling, progress, interrupts)
-                for step, x in enumerate(batches.read(first.cursor, start), start):
+                whiten_for = _whitening(live, batches)
+                for step, x in enumerate(batches.read_as_kept(first.cursor, start), start):
                     with interrupts.held():
-                        each_live(_stepper(x, step, batches.start or batches.first))
+                        each_live(_stepper(x, step, batches.start or batches.first, whiten_for))
                     if not live:
                         break
                     if x.is_cpu or step % STEPS_AHEAD == 0:
@@ -86,7 +90,7 @@ def train_together(
         if live and batches.end.step < batches.steps:
             note(f"The activations ended early, after {batches.end.step * batch:,} tokens.")
         with interrupts.held():
-            each_live(lambda run: run.finish(batches.end))
+            each_live(lambda run: run.finish(batches.end_in_source, batches.repeats))
         interrupts.agree()
         return failures
 
@@ -115,15 +119,24 @@ def _refilling(progress: Progress, interrupts: Interrupts, filled: int, wanted: 
     interrupts.agree()
 
 
-def _stepper(x: Tensor, step: int, cursor: Cursor) -> Callable[[Run], None]:
-    whitened: dict[tuple[WhitenedSpace, torch.dtype], Tensor] = {}
+def _whitening(runs: Sequence[Run], batches: Batches) -> dict[Run, Whitening]:
+    """Runs in the same space share one."""
+    shared: dict[WhitenedSpace, Whitening] = {}
+    for run in runs:
+        if (space := run.trainer.space) not in shared:
+            device, before = run.trainer.device, batches.whitener
+            dtype = torch.float32 if run.config.precision == "float32" else model_dtype(device)
+            shared[space] = Rewhiten(space, before, device, dtype) if before else Whiten(space, device, dtype)
+    return {run: shared[run.trainer.space] for run in runs}
+
+
+def _stepper(x: Tensor, step: int, cursor: Cursor, whiten_for: dict[Run, Whitening]) -> Callable[[Run], None]:
+    whitened = cache(lambda whiten: whiten(x))
 
     def advance(run: Run) -> None:
         # A run that resumed from a later checkpoint waits for the others.
-        if (trainer := run.trainer).steps_done == step:
-            if (key := (trainer.space, trainer.kernels.backend.dtype)) not in whitened:
-                whitened[key] = trainer.whiten(x)
-            run.step(whitened[key], cursor)
+        if run.trainer.steps_done == step:
+            run.step(whitened(whiten_for[run]), cursor)
 
     return advance
 

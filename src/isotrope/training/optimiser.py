@@ -22,13 +22,15 @@ class Adam:
     ) -> None:
         """The last two are as in `Architecture`, for all of `weights.small`."""
         self.weights, self.recipe, self.kernels = weights, recipe, kernels
-        self._per_latent, self._bias_powers = per_latent, bias_powers
+        self._per_latent = per_latent
+        self._factors = dict.fromkeys(weights.named(), 1.0) | {"encoder": recipe.encoder_lr_factor}
+        self._factors |= {name: recipe.bias_lr_factor**power for name, power in bias_powers.items()}
         self.exp_avg, self.exp_avg_sq = self._zeros(), self._zeros()
         beta1, beta2 = recipe.betas
         constants = AdamScalars(0, 1 - beta1, 1 - beta2, 1, recipe.adam_epsilon, 1)
         # A row for each learning rate. They live on the device, so that a captured step sees new values.
-        self._powers = sorted({0, *bias_powers.values()})
-        self._scalars = torch.tensor([constants] * len(self._powers), device=kernels.backend.device)
+        self._rates = sorted(set(self._factors.values()))
+        self._scalars = torch.tensor([constants] * len(self._rates), device=kernels.backend.device)
         self._columns = AdamScalars(*self._scalars.T)
 
     def _zeros(self) -> Weights:
@@ -39,8 +41,8 @@ class Adam:
     def schedule(self, step: int) -> None:
         (beta1, beta2), updates = self.recipe.betas, step - self.recipe.first_step + 1
         step_size = self.recipe.learning_rate(step) / (1 - beta1**updates)
-        for row, power in enumerate(self._powers):
-            self._columns.step_size[row].fill_(step_size * self.recipe.bias_lr_factor**power)
+        for row, factor in enumerate(self._rates):
+            self._columns.step_size[row].fill_(step_size * factor)
         self._columns.root_correction.fill_((1 - beta2**updates) ** 0.5)
 
     def update(self, gradients: Gradients) -> None:
@@ -52,16 +54,12 @@ class Adam:
         norm = (self.kernels.total(own) + shared).sqrt()
         self._columns.clip.copy_((self.recipe.max_grad_norm / (norm + 1e-6)).clamp_max(1))
 
-        scalars = dict(zip(self._powers, self._scalars, strict=True))
-        backend.adam(
-            weights.encoder, gradients.encoder, self.exp_avg.encoder, self.exp_avg_sq.encoder, scalars[0]
-        )
-        backend.adam(
-            weights.decoder, gradients.decoder, self.exp_avg.decoder, self.exp_avg_sq.decoder, scalars[0]
-        )
+        scalars = {name: self._scalars[self._rates.index(factor)] for name, factor in self._factors.items()}
+        exp_avg, exp_avg_sq = self.exp_avg.named(), self.exp_avg_sq.named()
+        for name, gradient in ("encoder", gradients.encoder), ("decoder", gradients.decoder):
+            backend.adam(getattr(weights, name), gradient, exp_avg[name], exp_avg_sq[name], scalars[name])
         for name, parameter in weights.small.items():
-            moments = self.exp_avg.small[name], self.exp_avg_sq.small[name]
-            dense_adam(parameter, gradients.small[name], *moments, scalars[self._bias_powers.get(name, 0)])
+            dense_adam(parameter, gradients.small[name], exp_avg[name], exp_avg_sq[name], scalars[name])
 
 
 def _squares(tensors: Iterable[Tensor]) -> Tensor:

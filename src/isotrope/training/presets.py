@@ -3,18 +3,21 @@
 import math
 from typing import Any, NamedTuple
 
+from isotrope.activations.repeats import ROUND_NUMBERS
 from isotrope.architectures import Architecture, architecture_for
 from isotrope.config import RecipeOptions, SaeOptions, SourceOptions, TrainConfig
 from isotrope.errors import InputError
 from isotrope.layout import Layout
 from isotrope.recipe import PenaltyPlan, Recipe, WhiteningPlan
+from isotrope.training import version_1
 
-PAPER_CONTEXT = 1024
+PAPER_CONTEXT, DEFAULT_PASSES = 1024, 4
 # Options that an architecture's `defaults` may hold. The constant is the c of the default learning rate.
 _DEFAULTABLE = {"lr_constant", *RecipeOptions.model_fields} - {
     "recipe",
     "batch_size",
     "tokens",
+    "passes",
     "shuffle_tokens",
 }
 
@@ -68,7 +71,8 @@ PRESETS = {"default": _default_preset, "paper": _paper_preset}
 
 def _in_both_presets(size: RunSize, d_out: int) -> dict[str, Any]:
     return {
-        "lr_constant": 2.7e-3,
+        "lr_constant": 6e-3,
+        "encoder_coupling": 0.0,
         "adam_epsilon": 1e-8,
         "max_grad_norm": 1.0,
         "initialisation": "data",
@@ -84,21 +88,26 @@ def make_recipe(
     options: SaeOptions, layout: Layout, stored: int | None = None, first_step: int = 0, seed: int = 0
 ) -> Recipe:
     """`stored` is the number of distinct rows, if known."""
-    architecture, batch_size = architecture_for(options), options.batch_size
+    architecture, (tokens, batch_size) = architecture_for(options), run_length(options, stored)
     width = options.width or 16 * layout.d_in
     l0 = None if options.l1 else options.k or options.l0 or max(min(64, layout.d_in // 4, width // 4), 1)
-    steps = run_tokens(options, stored) // batch_size
+    steps = tokens // batch_size
     size = RunSize(layout.d_in, max(layout.d_in, layout.d_out), width, batch_size, steps - first_step)
-    _check_size(options, layout, size, l0)
+    _check_size(options, layout, size, l0, tokens)
 
     values = _in_both_presets(size, layout.d_out) | PRESETS[options.recipe](size, options)
     values |= _defaults_of(architecture, options, layout)
+    if _is_version_1(options) and options.recipe == "default":
+        values |= version_1.rates(options.arch, size.d, width, batch_size, steps, bool(options.init))
     values |= options.model_dump(include={"whitener_tokens", *_DEFAULTABLE}, exclude_none=True)
     if first_step:
         # The whitener is already there.
         values["whitener_tokens"] = min(values["whitener_tokens"], size.steps * batch_size)
     _check_values(values, layout, size, stored)
-    lr = values.get("lr") or _default_lr(values["lr_constant"], size, steps) / (4 if options.init else 1)
+    # An encoder that follows the decoder needs small steps of its own, and the decoder can take larger ones.
+    values.setdefault("encoder_lr_factor", 0.3 if values["encoder_coupling"] else 1.0)
+    constant = values["lr_constant"] * (1.5 if values["encoder_coupling"] else 1)
+    lr = values.get("lr") or _default_lr(constant, size, steps) / (4 if options.init else 1)
     input_norm = math.sqrt(size.d) if values["centres"] else 1.0
     # Above an L0 of 32 the band narrows as thresholds fall, or it would hold far more entries than fire.
     bandwidth = values.get("bandwidth") or 0.02 * min(32 / (l0 or 1), 1)
@@ -144,6 +153,8 @@ _AS_THEY_ARE = (
     "betas",
     "bias_lr_factor",
     "dead_after",
+    "encoder_coupling",
+    "encoder_lr_factor",
     "decay_steps",
     "initialisation",
     "max_grad_norm",
@@ -159,19 +170,22 @@ def _defaults_of(architecture: type[Architecture], options: SaeOptions, layout: 
         raise InputError(
             f"the defaults of {architecture.name} hold '{min(unknown)}', which is no option of a recipe"
         )
+    # Coupling lost where the loss favours some of the whitened directions, as with the paper's whitening.
+    # An SAE that is fine-tuned may have any scale between its two matrices.
+    is_isotropic = options.whitening == "none" or not options.strength * (1 - options.loss_whitening)
+    if layout.transcodes or options.init or options.recipe == "paper" or not is_isotropic:
+        defaults |= {"encoder_coupling": 0.0}
     # Only the data can start an encoder and a decoder that lie in different spaces.
     return defaults | ({"initialisation": "data"} if layout.transcodes else {})
 
 
-def _check_size(options: SaeOptions, layout: Layout, size: RunSize, l0: float | None) -> None:
+def _check_size(options: SaeOptions, layout: Layout, size: RunSize, l0: float | None, tokens: int) -> None:
     if options.skip and not layout.transcodes:
         raise InputError("--skip is for a transcoder; add --transcode")
     if l0 and l0 > size.width:
         raise InputError(f"{options.changed('k', 'l0')[0]} {l0:g} is above the width, {size.width}")
     if size.steps < 2:
-        raise InputError(
-            f"--tokens {options.tokens:,} leaves under two batches of {size.batch_size:,} to train on"
-        )
+        raise InputError(f"--tokens {tokens:,} leaves under two batches of {size.batch_size:,} to train on")
 
 
 def _check_values(values: dict[str, Any], layout: Layout, size: RunSize, stored: int | None) -> None:
@@ -181,6 +195,8 @@ def _check_values(values: dict[str, Any], layout: Layout, size: RunSize, stored:
     check_whitener_sample(min(sample, stored or sample), size.widest)
     if layout.transcodes and values["initialisation"] != "data":
         raise InputError("a transcoder needs --initialisation data")
+    if layout.transcodes and values["encoder_coupling"]:
+        raise InputError("--encoder-coupling is not for a transcoder, whose matrices lie in different spaces")
 
 
 def text_options(config: TrainConfig) -> SourceOptions:
@@ -190,12 +206,40 @@ def text_options(config: TrainConfig) -> SourceOptions:
     return SourceOptions.of(options, {"seed": config.order_seed, "context": context})
 
 
-def run_tokens(options: SaeOptions, stored: int | None) -> int:
-    if options.tokens:
-        return options.tokens
-    if options.recipe == "paper":
-        return 500_000_000
-    return max(stored, 500 * options.batch_size) if stored else 20_000_000
+def _is_version_1(options: SaeOptions) -> bool:
+    return getattr(options, "data_version", None) == 1
+
+
+def run_length(options: SaeOptions, stored: int | None) -> tuple[int, int]:
+    """Tokens and batch size. Neither depends on the SAE, so that runs of several widths can share a pass."""
+    adapts = options.recipe == "default" and not _is_version_1(options)
+    if stored and options.passes and options.tokens:
+        raise InputError("--tokens and --passes both set the length of a run on stored activations; give one")
+    if stored and options.passes:
+        tokens = options.passes * stored
+    elif options.tokens or options.recipe == "paper":
+        tokens = options.tokens or 500_000_000
+    else:
+        tokens = max(stored, 500 * (options.batch_size or 2048)) if stored else 20_000_000
+    return tokens, options.batch_size or (_default_batch_size(tokens, options) if adapts else 2048)
+
+
+def _default_batch_size(tokens: int, options: SaeOptions) -> int:
+    """The power of two nearest to √tokens / 2."""
+    # A batch of the closing phase is whole contexts.
+    least = 2048 if options.closing_tokens else 256
+    return min(max(2 ** round(math.log2(tokens**0.5 / 2)), least), 4096)
+
+
+def passes_of(config: TrainConfig, numbers: int, from_model: bool) -> int:
+    """For a source of unknown size, from which the run sees this many numbers.
+
+    Only a model costs more than keeping what it gave, and repeats pay fully only within a single round.
+    """
+    pays = from_model and numbers <= DEFAULT_PASSES * ROUND_NUMBERS
+    return config.passes or (
+        DEFAULT_PASSES if pays and config.recipe == "default" and not _is_version_1(config) else 1
+    )
 
 
 def _prefixes(options: SaeOptions, width: int) -> tuple[int, ...]:
@@ -216,14 +260,9 @@ def _penalty(sparsity: str, l1: float | None, l0: float | None, values: dict[str
 
 
 def _default_lr(constant: float, size: RunSize, steps: int) -> float:
-    """Tuned on short runs at d = 768. The fall with run length meets the usual rates for 500M tokens."""
-    rate = (
-        constant
-        * (1000 / max(steps, 250)) ** 0.5
-        * (size.batch_size / 2048) ** 0.25
-        * (4096 / size.width) ** 0.25
-    )
-    return min(rate * (768 / size.d) ** 0.5, 0.02)
+    """The exponents are those that benchmarks/recipe.py fits, to the nearest quarter."""
+    shape = size.batch_size / 2048 * 4096 / size.width * 768 / size.d
+    return min(constant * (1000 / max(steps, 250)) ** 0.5 * shape**0.25, 0.02)
 
 
 def check_whitener_sample(tokens: int, d: int) -> None:

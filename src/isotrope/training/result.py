@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Self
 
 from isotrope.activations.exclusion import TokenCounts
@@ -11,9 +12,12 @@ from isotrope.jobs import JobFolder
 from isotrope.recipe import Recipe
 from isotrope.sae import SAE
 from isotrope.storage import entries_of
+from isotrope.training.log import read_log
 
 # Shares past which the summary says that L0 missed its target, or that many tokens were left out.
 L0_TOLERANCE, MOST_LEFT_OUT = 0.15, 0.05
+# Of the unexplained variance, held out and in training, past which it says that they part.
+OVERFIT_RATIO = 1.2
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ class TrainResult:
         ce_text = f"skipped: {scores['ce_skipped']}" if ce is None else f"{ce:.4f}"
         if (rise := scores.get("ce_loss_increase")) is not None:
             ce_text += f", a rise in loss of {rise:.3f} nats"
+        repeats = f", each activation up to {self.tokens['passes']} times" if "passes" in self.tokens else ""
         return "\n".join(
             [
                 f"Saved in {self.folder}. On {scores['held_out_tokens']:,} held-out tokens:",
@@ -53,7 +58,7 @@ class TrainResult:
                 f"  L0                  {scores['l0']:.1f}",
                 f"  dead share          {scores['dead_share']:.2%}",
                 f"  CE loss score       {ce_text}",
-                f"Trained on {self.tokens['trained_on']:,} tokens"
+                f"Trained on {self.tokens['trained_on']:,} tokens{repeats}"
                 + (f", in {passes} passes over the data." if passes > 1 else "."),
                 f"The data gave {TokenCounts(**self.tokens['read'])}.",
                 *self.caveats,
@@ -61,7 +66,22 @@ class TrainResult:
         )
 
 
-def caveats_of(recipe: Recipe, l0: float, read: TokenCounts) -> Iterator[str]:
+def final_explained_variance(folder: Path, recipe: Recipe) -> float | None:
+    """On the batches that were logged in the last twentieth of the schedule."""
+    start = recipe.steps - (recipe.steps - recipe.first_step) / 20
+    last = [line["explained_variance"] for line in read_log(folder) if start <= line["step"] <= recipe.steps]
+    return fmean(last) if last else None
+
+
+def caveats_of(recipe: Recipe, scores: dict[str, Any], tokens: dict[str, Any]) -> Iterator[str]:
+    l0, read = scores["l0"], TokenCounts(**tokens["read"])
+    held_out, training = scores["explained_variance"], scores["training_explained_variance"]
+    repeated = tokens["epochs"] > 1 or "passes" in tokens
+    if repeated and training is not None and 1 - held_out > OVERFIT_RATIO * (1 - training):
+        yield (
+            f"Explained variance is {training:.4f} on the training data and {held_out:.4f} held out, "
+            "so further passes would add little. Use more text or fewer passes."
+        )
     if recipe.l0 and abs(l0 - recipe.l0) > L0_TOLERANCE * recipe.l0:
         yield f"L0 missed its target: it is {l0:.1f}, not {recipe.l0:g}. Try more --tokens or a higher --lr."
     if read.high_norm > MOST_LEFT_OUT * read.kept:

@@ -15,6 +15,7 @@ import numpy as np
 from torch import Tensor
 
 from isotrope.activations.batches import Cursor
+from isotrope.activations.repeats import Repeats
 from isotrope.activations.source import Source, training_documents
 from isotrope.architectures.batch import Downstream
 from isotrope.config import MODEL_ONLY, WHITENING_OPTIONS, TrainConfig
@@ -223,10 +224,12 @@ class Run:
     def _tokens_seen(self) -> int:
         return self.trainer.steps_done * self.recipe.batch_size
 
-    def finish(self, end: Cursor) -> None:
+    def finish(self, end: Cursor, repeats: Repeats | None) -> None:
         self.trainer.release_optimiser()
         self._save(self.config.out)
         tokens = {"trained_on": self._tokens_seen, "epochs": end.epoch + 1, "read": asdict(end.counts)}
+        if repeats and self._tokens_seen > end.counts.kept:
+            tokens["passes"] = repeats.rounds.passes
         # For an extension: where the data stopped, and numbers such as a steered penalty's weight.
         state = {
             name: each.item() for name, each in self.trainer.architecture.named_buffers() if not each.ndim

@@ -118,3 +118,17 @@ class Whiten:
             centred = rows[:, span.columns] - mean
             parts.append(centred.mul_(gains) if matrix is None else linear(centred, matrix).float())
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+
+
+class Rewhiten:
+    """As `Whiten`, for rows that `before` has whitened. Those are fit for a product in 16 bits."""
+
+    def __init__(
+        self, space: WhitenedSpace, before: Whitener, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        own = Whitener.side_by_side([space.whiteners[span] for span in space.layout.spans])
+        self._matrix = packed((own.matrix @ before.inverse).float().to(device), dtype)
+        self._shift = own.whiten(before.mean).float().to(device)
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        return linear(rows, self._matrix).float().add_(self._shift)

@@ -20,6 +20,7 @@ from isotrope.kernels.sharded import ShardedKernels
 from isotrope.recipe import Recipe
 from isotrope.sae import SAE, TopK, Transcoder
 from isotrope.sae.folding import fold
+from isotrope.training.coupling import Coupling
 from isotrope.training.optimiser import Adam
 from isotrope.training.replay import Replay
 from isotrope.training.space import Whiten, WhitenedSpace
@@ -37,7 +38,8 @@ def memory_needed(recipe: Recipe, processes: int = 1) -> int:
     # Its moments, basis and their temporaries, in float64.
     whitener = 6 * 8 * (recipe.d_out**2 + recipe.transcode * recipe.d_in**2)
     autograd = 0 if by_hand else 8 * d * width + 24 * recipe.batch_size * width
-    return d * width * (2 * 4 * 4 + 10) + d * min(width, MOST_CANDIDATES) * 20 + batch + autograd + whitener
+    matrices = d * width * (2 * 4 * 4 + 10 + 4 * bool(recipe.encoder_coupling))
+    return matrices + d * min(width, MOST_CANDIDATES) * 20 + batch + autograd + whitener
 
 
 class Trainer:
@@ -64,6 +66,7 @@ class Trainer:
         )
         bias_powers = {"b_enc": 1.0, "b_dec": 1.0} | self.architecture.bias_powers
         self.optimiser = Adam(weights, recipe, self.kernels, self.per_latent, bias_powers)
+        self.coupling = Coupling(weights, recipe, space.whitener) if recipe.encoder_coupling else None
         self.dead = DeadLatents(len(weights.b_enc), recipe.dead_after, self.device, self.world)
         self.times_fired = torch.zeros_like(weights.b_enc, dtype=torch.int64)  # since it was last zeroed
         self.whiten = Whiten(space, self.device, backend.dtype)
@@ -129,6 +132,8 @@ class Trainer:
         if self.steps_done >= self._prepared_until:
             self.prepare()
         self.optimiser.schedule(self.steps_done)
+        if self.coupling:
+            self.coupling.before_step(self.steps_done)
         if self._replay and not downstream:
             key = self.architecture.graph_key(self.steps_done)
             shapes = self.dead.all_candidates, self._by_hand.is_dense, self.kernels.room.entries
@@ -212,7 +217,7 @@ class Trainer:
 
     def release_optimiser(self) -> None:
         """Make room for folding, once the last step is done."""
-        del self.gradients, self.optimiser, self._replay
+        del self.gradients, self.optimiser, self.coupling, self._replay
 
     def is_finite(self) -> bool:
         return all(world().gather(all(bool(each.sum().isfinite()) for each in self.weights.named().values())))

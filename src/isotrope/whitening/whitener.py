@@ -97,8 +97,18 @@ class Whitener:
         """Mean ‖z − mean z‖²."""
         return float((self.variances * self.gains**2).sum())
 
+    @property
+    def column_variances(self) -> Tensor:
+        """[d]: of z."""
+        along_basis = self.variances * self.gains**2
+        return along_basis @ self.basis.square() if self.symmetric else along_basis
+
     def scaled(self, factor: float) -> Self:
         return replace(self, gains=self.gains * factor)
+
+    def invertible(self) -> Self:
+        """Full whitening that drops no direction, since other rows may vary where the sample did not."""
+        return replace(self, gains=(self.variances + EPSILON * self.variances.mean()).rsqrt())
 
     def whiten(self, x: Tensor) -> Tensor:
         return (x - self.mean.to(x)) @ self.matrix.T.to(x)

@@ -51,10 +51,12 @@ def forecast(plan: Plan) -> Forecast:
     scored = 0 if all(run.options.synthetic for run in plan.runs) else _scored_tokens(plan.scoring)
     # Which rate wins a tuning is not known yet, so any one stands for it.
     runs = {run.name if run.trial else (run.pair, run.condition): run for run in plan.runs}.values()
-    return Forecast(list({job.name: job for run in runs for job in _jobs(run, scored)}.values()))
+    return Forecast(
+        list({job.name: job for run in runs for job in _jobs(run, scored, plan.scoring.cache_gb)}.values())
+    )
 
 
-def _jobs(run: PlannedRun, scored_tokens: int) -> Iterator[Job]:
+def _jobs(run: PlannedRun, scored_tokens: int, cache_gb: float) -> Iterator[Job]:
     options, state = run.options, _state(run.options)
     try:
         d, model_bytes = (
@@ -66,16 +68,18 @@ def _jobs(run: PlannedRun, scored_tokens: int) -> Iterator[Job]:
         yield Job(run.name, str(error))
         return
     if store := run.store:
+        # A row also has its scale, token, position and document.
         yield Job(
             f"collect {store.out.name}",
             _state(store),
             store.tokens,
             model_bytes,
-            2 * layout.columns * store.tokens,
+            (layout.columns + 28) * store.tokens,
         )
     if model_bytes and state == "to do":
         name = f"read scoring text: {options.model} layer {options.layer}"
-        yield Job(name, state, scored_tokens, model_bytes, 2 * layout.columns * scored_tokens)
+        cached = int(min(2 * layout.columns * scored_tokens, 1e9 * cache_gb))
+        yield Job(name, state, scored_tokens, model_bytes, cached)
     memory = memory_needed(recipe) + (0 if run.store else model_bytes)
     yield Job(
         run.name,

@@ -37,7 +37,7 @@ class Runner:
         self.world = world()
         self._trials: dict[str, dict[float, float | None]] = {}
         own_text = "data" in plan.scoring.model_fields_set
-        settings = plan.scoring.chosen({"cache", "data", "tasks", *Runtime.model_fields})
+        settings = plan.scoring.chosen({"cache", "cache_gb", "data", "tasks", *Runtime.model_fields})
         tasks = fingerprint(file for task in find_tasks(plan.scoring.tasks) for file, _ in files_of(task))
         text = Documents(plan.scoring.data, split=plan.scoring.split).identity() if own_text else None
         # Scores of an earlier format version were computed otherwise, and cannot stand beside today's.

@@ -1,5 +1,7 @@
 """The CPU back end: oneDNN for the encoder's product, Numba for all that is sparse."""
 
+from collections.abc import Iterator
+
 import numba
 import numpy as np
 import torch
@@ -14,10 +16,9 @@ from isotrope.kernels.cpu.screening import estimates
 from isotrope.kernels.gradient import RowGradient, RowSums
 from isotrope.kernels.portable import FiringStats, PortableKernels, float_keys
 
-# Below these, rescoring a shortlist costs more than the cheaper product saves.
-LATENTS_PER_LISTED = {torch.float32: 20, torch.bfloat16: 64, torch.int16: 64}
-FEWEST_TOKENS, SHORTEST_ROW = {torch.float32: 256, torch.bfloat16: 256, torch.int16: 512}, 256
-# In float32, estimates are raised by this many deviations of their error, so that they bound the truth.
+# Below these, the int8 product and the rescoring of its shortlist cost more than they save.
+LATENTS_PER_LISTED, FEWEST_TOKENS, SHORTEST_ROW = 20, 256, 256
+# Estimates are raised by this many deviations of their error, so that they bound the truth.
 DEVIATIONS = 4.5
 DENSE_ABOVE = {torch.float32: 0.2, torch.bfloat16: 0.06, torch.int16: 0.11}
 
@@ -31,40 +32,46 @@ class CpuKernels(PortableKernels):
     chunk_bytes = 2**23
     runs_ahead = False
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, exact: bool = True) -> None:
+        """Unless it is `exact`, sparse codes come straight from an int8 product, as suits training."""
         super().__init__(device, dtype)
+        self.exact = exact and dtype == torch.float32
         self.dense_above = DENSE_ABOVE[dtype]
         match_threads()
 
     def _screens(self, x: Tensor) -> bool:
-        return uses_onednn(self.device) and len(x) >= FEWEST_TOKENS[self.dtype] and x.shape[1] >= SHORTEST_ROW
+        return uses_onednn(self.device) and len(x) >= FEWEST_TOKENS and x.shape[1] >= SHORTEST_ROW
+
+    def _candidates(self, x: Tensor, encoder: Tensor, bias: Tensor) -> Iterator[Tensor]:
+        if self.exact or not self._screens(x):
+            return self.pre_activations(x, encoder, bias)
+        return estimates(self, x.float(), self.rounded("weight", encoder, self.row_dtype), bias.float(), 0)
 
     def top_k(self, x: Tensor, encoder: Tensor, bias: Tensor, k: int) -> SparseCode:
-        """An int8 product draws up a shortlist, which is then scored in `dtype`."""
-        exact = self.dtype == torch.float32
+        """For an exact result, an int8 product draws up a shortlist, which is then scored in float32."""
         # Among many latents a longer list costs little, and spares most tokens the second round below.
-        listed = max(k + k // 2 + 8, len(encoder) // 200) if exact else k + k // 8 + 8
-        if len(encoder) < LATENTS_PER_LISTED[self.dtype] * listed or not self._screens(x):
+        listed = max(k + k // 2 + 8, len(encoder) // 200)
+        if not self.exact or len(encoder) < LATENTS_PER_LISTED * listed or not self._screens(x):
             return super().top_k(x, encoder, bias, k)
-        x, bias, rows = x.float(), bias.float(), self.rounded("weight", encoder, self.row_dtype)
-        parts = (self._top_k(pre, listed) for pre in estimates(self, x, rows, bias, DEVIATIONS * exact))
+        x, bias, rows = x.float(), bias.float(), encoder.float()
+        parts = (self._top_k(pre, listed) for pre in estimates(self, x, rows, bias, DEVIATIONS))
         bounds, shortlist = (torch.cat(each) for each in zip(*parts, strict=True))
         listing = SparseCode.from_rows(shortlist, bounds, len(encoder))
         values, places = self._top_k(self._sampled_matmul(listing, x, rows, bias).view(-1, listed), k)
         latents = shortlist.gather(1, places.long())
         # Where a winner could lie beyond the list's end, do the token again.
-        if exact and (unsure := bounds.amin(1) > values.amin(1)).any():
+        if (unsure := bounds.amin(1) > values.amin(1)).any():
             again = super().top_k(x[unsure], encoder, bias, k)
             values[unsure], latents[unsure] = again.values.view(-1, k), again.latents.view(-1, k)
         return SparseCode.from_rows(latents, values, len(encoder))
 
     def positive(self, x: Tensor, encoder: Tensor, bias: Tensor) -> SparseCode:
-        if self.dtype != torch.float32 or not self._screens(x):
+        if not self.exact or not self._screens(x):
             return super().positive(x, encoder, bias)
         x, encoder, bias, parts = x.float(), encoder.float(), bias.float(), []
         for pre in estimates(self, x, encoder, bias, DEVIATIONS):
             parts.append(self._positive(pre))
-            if len(parts[-1][1]) * LATENTS_PER_LISTED[self.dtype] > pre.numel():
+            if len(parts[-1][1]) * LATENTS_PER_LISTED > pre.numel():
                 return super().positive(x, encoder, bias)
         counts, latents, bounds = (torch.cat(each) for each in zip(*parts, strict=True))
         listing = SparseCode.from_counts(counts, latents, bounds, len(encoder))

@@ -1,0 +1,80 @@
+"""What scoring will cost in time and disk, known before it starts."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from isotrope.evaluation.context import EvalContext
+from isotrope.evaluation.metrics import of_tokens
+from isotrope.evaluation.tasks import Task
+from isotrope.sae import SAE
+
+
+class Budget(NamedTuple):
+    tokens: int  # that each SAE encodes
+    unread: int  # those that are not in the cache
+    core_bytes: int  # of those
+    task_bytes: int
+    room: float  # in the cache
+
+    @classmethod
+    def of(cls, context: EvalContext, tasks: Sequence[Task]) -> "Budget":
+        core = context.core_texts if of_tokens(context.config.metrics) else []
+        texts = [
+            core,
+            *(context.texts_of(task) for task in tasks if task.metrics & {*context.config.metrics}),
+        ]
+        context.cache.room.measure()
+        unread, sizes = zip(*map(context.cache.missing, texts), strict=True)
+        tokens = sum(len(text) for each in texts for text in each)
+        return cls(tokens, sum(unread), sizes[0], sum(sizes[1:]), context.cache.room.available)
+
+    @property
+    def fits(self) -> bool:
+        return self.core_bytes + self.task_bytes <= self.room
+
+
+def announcement(context: EvalContext, budget: Budget, sae: SAE, saes: int) -> str:
+    """For that many SAEs like this one."""
+    config, seconds = context.config, _seconds(context, budget, sae, saes)
+    duration = "under a minute" if seconds < 60 else f"about {seconds / 60:,.0f} min"
+    added = min(budget.core_bytes + budget.task_bytes * context.keeps_tasks, budget.room)
+    text = (
+        f"Scoring {budget.tokens:,} tokens will take {duration}, and write {added / 1e9:,.1f} GB "
+        f"to {context.cache.room.root}, which holds at most {config.cache_gb:g} GB."
+    )
+    if budget.fits:
+        return text
+    needed = (budget.core_bytes + budget.task_bytes) / 1e9
+    return f"{text} With room for {needed:,.1f} GB (--cache-gb), a later call would not run the model again."
+
+
+def _seconds(context: EvalContext, budget: Budget, sae: SAE, saes: int) -> float:
+    """From one batch through the model and the SAE. The CE score's part goes by the weights that it runs."""
+    hooked, config = context.hooked, context.config
+    length = min(config.context, hooked.files.longest)
+    shape = max(hooked.batch_tokens // length, 1), length
+    ids = torch.from_numpy(np.random.default_rng(0).integers(hooked.files.vocabulary.size, size=shape))
+    reading = _seconds_per_token(lambda: hooked.read(ids), ids)
+    x = hooked.layout.inputs(hooked.read(ids).flatten(0, 1))
+    encoding = _seconds_per_token(lambda: sae.encode(x, sparse=True).values, ids)
+    seconds = budget.unread * reading + saes * budget.tokens * encoding
+    if "core" in config.metrics:
+        head = hooked.files.vocabulary.size / (12 * hooked.files.config.get_text_config().hidden_size)
+        later = (hooked.files.depth - hooked.depth + head) / max(hooked.depth, 1)
+        seconds += (1 + saes) * min(config.ce_tokens, sum(map(len, context.core_texts))) * reading * later
+    return seconds
+
+
+def _seconds_per_token(action: Callable[[], Tensor], ids: Tensor) -> float:
+    """The better of two, since the first may load or compile."""
+    times = []
+    for _ in range(2):
+        start = time.perf_counter()
+        action().sum().item()
+        times.append(time.perf_counter() - start)
+    return min(times) / ids.numel()
