@@ -24,8 +24,8 @@ def timed(action):
     return time.perf_counter() - start, result
 
 
-def median_seconds(step, batches, warm_up=2):
-    return statistics.median([timed(lambda x=x: step(x))[0] for x in batches][warm_up:])
+def median_seconds(step, batches, warm_up=2, average=statistics.median):
+    return average([timed(lambda x=x: step(x))[0] for x in batches][warm_up:])
 
 
 def seconds_in_a_row(step, batches, steps):

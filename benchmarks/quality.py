@@ -38,6 +38,13 @@ parser.add_argument(
 parser.add_argument(
     "--searched", type=float, default=math.inf, help="Longer runs take the best point so far."
 )
+parser.add_argument(
+    "--hopeless",
+    type=float,
+    default=math.inf,
+    help="Trainers this much slower get only a rate tuned.",
+)
+parser.add_argument("--share", type=float, default=0.35, help="Of the peer's tokens, our first run.")
 args = parser.parse_args()
 store, cpu, work = Store(args.store), torch.device("cpu"), args.work.resolve()
 model, layer, context = store.provenance.model, store.options["layer"], store.provenance.context
@@ -90,7 +97,7 @@ def shortest(run, target):
     def matches(rung):
         return all(at(rung)[name] >= target[name] for name in FIGURES)
 
-    rung = -6
+    rung = round(4 * math.log2(args.share))
     while matches(rung) and matches(rung - 1):
         rung -= 1
     while not matches(rung) and rung < 4:
@@ -101,7 +108,13 @@ def shortest(run, target):
 work.mkdir(exist_ok=True)
 if not (work / "rows.npy").exists():
     write_rows(work / "rows.npy")
-question = {"width": args.width, "k": args.k, "lengths": args.lengths, "searched": args.searched}
+question = {
+    "width": args.width,
+    "k": args.k,
+    "lengths": args.lengths,
+    "searched": args.searched,
+    "hopeless": args.hopeless,
+}
 peers = ask_peer(
     "trainers",
     "trainer_quality.py",
@@ -111,7 +124,11 @@ peers = ask_peer(
     model_seconds=kept(work / "model.jsonl", model_seconds)(),
     **question,
 )
-our_run(from_text=True, tokens=50_000)  # compiles
+# This compiles, and puts the store in the page cache, as the peers' rows are in memory.
+for from_text in True, False:
+    our_run(from_text, tokens=100_000)
+for shard in store.folder.glob("shard-*"):
+    shard.read_bytes()
 table = [["", "Trainer", "Tokens", "Explained variance", "CE score", "Dead", "Seconds", "Ratio"]]
 for way, peer in peers.items():
     print(way, peer)

@@ -88,7 +88,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path, help="Keeps the runs' scores.")
     parser.add_argument("cases", nargs="+")
-    parser.add_argument("--batch-factors", type=float, nargs="*", default=[0.5, 2])
+    parser.add_argument("--batch-factors", type=float, nargs="*", default=[0.5])
     parser.add_argument("--coupling", action="store_true", help="Also try the encoder's coupling switched.")
     args = parser.parse_args()
     args.work.mkdir(exist_ok=True)
@@ -104,8 +104,6 @@ if __name__ == "__main__":
     logs = np.log([each for own in rates for each in own])
     terms = np.c_[np.ones(len(logs)), logs[:, 1:] - np.log([1000, 2048, 4096, 768])]
     constant, *exponents = solution = np.linalg.lstsq(terms, logs[:, 0])[0]
-    print(f"Over all cases, c = {math.exp(constant):.2g}, and the exponents of steps, batch, width and d are")
-    print(
-        np.round(exponents, 2),
-        f"with misses of up to {np.exp(abs(terms @ solution - logs[:, 0]).max()):.2f}x.",
-    )
+    worst = np.exp(abs(terms @ solution - logs[:, 0]).max())
+    print(f"Over all cases, c = {math.exp(constant):.2g}, and no best rate is missed by over {worst:.2f}x.")
+    print("The exponents of steps, batch, width and d are", np.round(exponents, 2))

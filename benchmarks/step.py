@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from statistics import fmean
 
 import torch
 from harness import ask_peer, median_seconds, print_table
@@ -19,6 +20,7 @@ parser.add_argument("--width", type=int, default=16_384)
 parser.add_argument("--k", type=int, default=80)
 parser.add_argument("--batch-size", type=int, default=2048)
 parser.add_argument("--precision", default="auto", choices=["auto", "float32"])
+parser.add_argument("--archs", nargs="+", default=list(ARCHITECTURES), help="With topk among them.")
 args = parser.parse_args()
 device = pick_device()
 dtype = fast_dtype(device, args.precision)
@@ -33,16 +35,18 @@ cases += [
 ]
 cases += [{"arch": arch, "l0": 190, "lr": 1e-9} for arch in ("batchtopk", "matryoshka", "jumprelu", "gated")]
 ours = []
-for options in cases:
-    trainer, step = start(batches, dtype, moments, width=args.width, **options)
-    seconds = median_seconds(step, batches[: 16 if options["arch"] == "topk" else 5])
+for options in (each for each in cases if each["arch"] in args.archs):
+    trainer, step = start(
+        batches, dtype, moments, exact=args.precision == "float32", width=args.width, **options
+    )
+    # A mean over eight steps or sixteen, since every eighth also moves a coupled encoder.
+    seconds = median_seconds(step, batches[: 18 if options["arch"] == "topk" else 10], average=fmean)
     ours.append((options["arch"], trainer.report()["l0"], seconds))
-whitening = median_seconds(trainer.whiten, batches)
 product = 2 * args.batch_size * d * args.width / product_rate(device, dtype)
 
 question = {"width": args.width, "k": args.k, "device": device.type, "reduced": dtype == torch.bfloat16}
 scaled = [x.cpu() * moments.mean_square**-0.5 for x in batches[:3]]
-peers = ask_peer("trainers", "trainer_steps.py", batches=scaled, archs=list(ARCHITECTURES), **question)
+peers = ask_peer("trainers", "trainer_steps.py", batches=scaled, archs=args.archs, **question)
 print_table(
     ["Peer", "Step", "ms"], *([name, kind, f"{1000 * each:.0f}"] for (kind, name), each in peers.items())
 )
@@ -63,4 +67,3 @@ for kind, l0, seconds in [*ours, ("wrapped", *ours[0][1:])]:
         )
 print_table(*rows)
 print(f"The TopK step takes {ours[0][2] / product:.2f} encoder products.")
-print(f"Of that, {whitening / ours[0][2]:.1%} is whitening.")

@@ -93,7 +93,7 @@ def flaky(corpus, monkeypatch):
 def test_a_dropped_connection_is_retried_or_saves_and_resumes(tmp_path, source, flaky, monkeypatch):
     monkeypatch.setattr("isotrope.text.documents.RETRY_SECONDS", (0, 0))
     monkeypatch.setattr(contexts, "BUFFERED_CHARACTERS", 2000)
-    monkeypatch.setattr(contexts, "BUFFERED_TOKENS", 100)
+    monkeypatch.setattr(contexts.Contexts, "buffered_tokens", 100)
     monkeypatch.setattr(contexts, "SAMPLED_CHARACTERS", 0)
     monkeypatch.setattr(contexts, "TOKENISED_AT_ONCE", 2000)
     monkeypatch.setattr(batches, "WINDOW_ROWS", 4096)

@@ -24,7 +24,7 @@ STARTS = {
 FACTORS = {"lr": 2, "batch_size": 2, "warm_up": 4, "decay": 2}
 LIMITS = {"warm_up": 1, "decay": 1}
 # A trainer that needs this many times the best one's time is not tried on longer runs.
-HOPELESS = 1.5
+OUTRUN = 1.5
 
 
 class Scheduled:
@@ -102,7 +102,7 @@ def run(work, rows, held_out, shape, trainer, tokens, batch_size, **options):
     return {"seconds": seconds, "unexplained": float(error.nan_to_num(1)), "folder": str(folder)}
 
 
-def answer(work, held_out, width, k, reduced, lengths, searched, model_seconds):
+def answer(work, held_out, width, k, reduced, lengths, searched, hopeless, model_seconds):
     """For each way of feeding them, the best trainer's run of the last length.
 
     `model_seconds` holds each way's cost of a token for each library. A point costs the time in which it
@@ -112,10 +112,13 @@ def answer(work, held_out, width, k, reduced, lengths, searched, model_seconds):
     shape = held_out.shape[1], width, k, "cpu", reduced
     result = kept(work / "peers.jsonl", partial(run, work, rows, held_out, shape))
 
+    fastest = {}
+
     def seconds(way, point):
-        return (
-            result(**point)["seconds"] + point["tokens"] * model_seconds[way][point["trainer"].split(",")[0]]
-        )
+        """The least of all runs that did the same work, since rate and schedule change only the noise."""
+        work_done = point["trainer"], point["tokens"], point["batch_size"]
+        fastest[work_done] = min(result(**point)["seconds"], fastest.get(work_done, math.inf))
+        return fastest[work_done] + point["tokens"] * model_seconds[way][point["trainer"].split(",")[0]]
 
     def tuned(cost, point, axes):
         return search(cost, point, {name: FACTORS[name] for name in axes if name in point}, LIMITS)
@@ -136,18 +139,27 @@ def answer(work, held_out, width, k, reduced, lengths, searched, model_seconds):
             alive = [lengthened(point, tokens) for point in alive]
             if tokens <= searched:
                 axes = FACTORS if tokens == lengths[0] else ["lr", "batch_size"]
-                alive = [tuned(cost, point, axes) for point in alive]
+                least = min(map(cost, alive))
+                alive = [
+                    tuned(cost, point, axes) for point in alive if cost(point) < least + math.log(hopeless)
+                ]
             alive.sort(key=cost)
-            alive = [point for point in alive if cost(point) < cost(alive[0]) + math.log(HOPELESS)]
+            alive = [point for point in alive if cost(point) < cost(alive[0]) + math.log(OUTRUN)]
             alive = alive[:1] if tokens >= searched else alive
         best[way] = alive[0] | result(**alive[0]) | {"seconds": seconds(way, alive[0])}
     return best
 
 
 def lengthened(point, tokens):
-    """The batch grows as the cube root of the run, in powers of two, and the rate stays."""
-    factor = 2 ** round(math.log2(tokens / point["tokens"]) / 3)
-    return point | {"tokens": tokens, "batch_size": point["batch_size"] * factor}
+    """In powers of two: the batch grows as the run's cube root, and the rate as recipe.py fits ours."""
+    doublings = math.log2(tokens / point["tokens"])
+    batch = round(doublings / 3)
+    rate = round(0.26 * batch - 0.43 * (doublings - batch))
+    return point | {
+        "tokens": tokens,
+        "batch_size": point["batch_size"] * 2**batch,
+        "lr": point["lr"] * 2**rate,
+    }
 
 
 if __name__ == "__main__":

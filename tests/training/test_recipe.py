@@ -25,7 +25,7 @@ def test_default_rate_follows_width_batch_and_length():
 
 
 def test_the_default_batch_grows_with_the_run():
-    recipes = (make_recipe(SaeOptions(tokens=each), Layout.of(768)) for each in ("100k", "4M", "20M", "5B"))
+    recipes = (make_recipe(SaeOptions(tokens=each), Layout.of(768)) for each in ("50k", "1M", "4M", "5B"))
     assert [each.batch_size for each in recipes] == [256, 1024, 2048, 4096]
 
 

@@ -11,8 +11,8 @@ from isotrope.progress import note
 from isotrope.reports.scores import Evaluation
 
 MODEL, LAYER = "EleutherAI/pythia-70m-deduped", 3
-STORED_TOKENS, CE_TOKENS = 500_000, 16_384
-TRAINING: dict[str, Any] = {"width": 4096, "k": 32, "batch_size": 1024, "tokens": 1_000_000}
+STORED_TOKENS, CE_TOKENS = 200_000, 8192
+TRAINING: dict[str, Any] = {"width": 4096, "k": 32, "tokens": 400_000}
 
 
 def demo(config: DemoConfig | None = None, /, **options: Any) -> Evaluation:

@@ -15,7 +15,7 @@ from isotrope.evaluation.cache import Shard
 from isotrope.evaluation.tasks import Problem
 from isotrope.kernels import SparseCode
 from isotrope.kernels.matmul import linear
-from isotrope.sae import SAE
+from isotrope.sae import SAE, TopK
 
 ENCODED_AT_ONCE = 2048
 
@@ -85,7 +85,9 @@ def pool(shards: Iterable[Shard], hooked: HookedModel, saes: Sequence[SAE]) -> P
 
 def _mean_latents(sae: SAE, x: Tensor, owners: Tensor, counts: Tensor) -> sparse.csr_array:
     sums = x.new_zeros(len(counts) * sae.width)
-    for rows, owner in zip(x.split(ENCODED_AT_ONCE), owners.split(ENCODED_AT_ONCE), strict=True):
+    # Each call prepares the encoder again. Only TopK's codes are sure to stay small.
+    size = ENCODED_AT_ONCE * (8 if isinstance(sae.activation, TopK) else 1)
+    for rows, owner in zip(x.split(size), owners.split(size), strict=True):
         code = sae.encode(rows, sparse=True)
         _add(sums, owner[code.tokens()] * sae.width + code.latents, code.values)
     means = SparseCode.from_dense(sums.view(len(counts), -1).div_(counts.clamp_min(1)[:, None]))

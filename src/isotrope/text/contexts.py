@@ -29,7 +29,6 @@ from isotrope.text.shuffling import shuffled
 from isotrope.text.vocabulary import Vocabulary
 
 BUFFERED_CHARACTERS = 2**26
-BUFFERED_TOKENS = 2**18
 TOKENISED_AT_ONCE = 2**18  # characters
 # Held-out text is chosen from at least this many, so that a run that wants less takes a part of the same.
 SAMPLED_CHARACTERS = 10 * 2**18
@@ -48,6 +47,9 @@ class Contexts:
 
     A conversation has a row to itself, with padding after it.
     """
+
+    # Tokenising is far cheaper than the model, so even a short run can draw its contexts from many documents.
+    buffered_tokens = 2**21
 
     def __init__(
         self,
@@ -131,7 +133,7 @@ class Contexts:
     def training_with_documents(self, epoch: int) -> Iterator[np.ndarray]:
         """Each is [2, length]: the fields of `Packed`."""
         rows, rng = self._packed(self._training_pieces(epoch)), np.random.default_rng([self.seed, epoch, 2])
-        return shuffled(rows, BUFFERED_TOKENS, lambda row: row.shape[1], rng)
+        return shuffled(rows, self.buffered_tokens, lambda row: row.shape[1], rng)
 
     def _training_pieces(self, epoch: int) -> Iterator[Piece]:
         for piece in self._shuffled(self._parts, self.seed, epoch):

@@ -52,6 +52,8 @@ def _is_data(file: Path, folder: Path) -> bool:
 class ContextsV1(Contexts):
     """Each piece counts as a document, and the first ones in the job's own order are held out."""
 
+    buffered_tokens = 2**18
+
     def _set_aside(self, wanted: int) -> list[Piece]:
         sample = list(first(self._shuffled(self._parts, self.seed, epoch=0), 10 * wanted))
         return list(first(sample, total_size(sample) // 10))

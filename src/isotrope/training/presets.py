@@ -225,10 +225,10 @@ def run_length(options: SaeOptions, stored: int | None) -> tuple[int, int]:
 
 
 def _default_batch_size(tokens: int, options: SaeOptions) -> int:
-    """The power of two nearest to √tokens / 2."""
+    """The power of two nearest to √tokens. Half as many gain less per token than they lose in time."""
     # A batch of the closing phase is whole contexts.
     least = 2048 if options.closing_tokens else 256
-    return min(max(2 ** round(math.log2(tokens**0.5 / 2)), least), 4096)
+    return min(max(2 ** round(math.log2(tokens**0.5)), least), 4096)
 
 
 def passes_of(config: TrainConfig, numbers: int, from_model: bool) -> int:

@@ -39,6 +39,10 @@ class CpuKernels(PortableKernels):
         self.dense_above = DENSE_ABOVE[dtype]
         match_threads()
 
+    def weighted_rows(self, factors: Tensor, matrix: Tensor) -> Tensor:
+        """PyTorch's product of a vector and a matrix is slower in bfloat16."""
+        return factors @ matrix
+
     def _screens(self, x: Tensor) -> bool:
         return uses_onednn(self.device) and len(x) >= FEWEST_TOKENS and x.shape[1] >= SHORTEST_ROW
 
