@@ -10,7 +10,7 @@ from isotrope import TrainConfig
 from isotrope.activations import batches as module
 from isotrope.activations.arrays import in_memory
 from isotrope.activations.batches import Batches, Cursor, default_window
-from isotrope.activations.calibration import to_float16
+from isotrope.activations.coding import Coding
 from isotrope.activations.exclusion import Exclusion, TokenCounts
 from isotrope.activations.from_arrays import ArraySource
 from isotrope.layout import Layout
@@ -54,7 +54,7 @@ def test_bos_anywhere_and_high_norms_are_left_out_and_counted():
 @given(st.integers(-15, 15))
 def test_halves_keep_any_range(exponent):
     x = torch.randn(50, 8, generator=torch.Generator().manual_seed(0)) * 10.0**exponent
-    halves, scale = to_float16(x)
+    halves, scale = Coding(torch.float16).encode(x)
     assert ((halves.float() * scale - x).abs() <= 1e-3 * x.abs()).all()
 
 

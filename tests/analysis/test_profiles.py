@@ -68,7 +68,8 @@ def test_a_profile_agrees_with_encode_and_with_the_unembedding(trained, tiny_mod
     values = np.stack([each.latents[:, [7]].toarray()[:, 0] for each in encoded])
     assert found[7].rate == pytest.approx((values > 0).sum() / found.tokens) == found.rates[7]
     best = found[7].top[0]
-    assert (best.document, best.position) == np.unravel_index(values.argmax(), values.shape)
+    # Texts that start alike tie.
+    assert values[best.document, best.position] == pytest.approx(values.max(), rel=1e-5)
     assert best.strongest == encoded[best.document].tokens[best.position]
     assert found.typical_top[7] == pytest.approx(np.sort(values.max(1))[-6])
 

@@ -12,6 +12,7 @@ from distributed import jobs
 from helpers import activations
 
 import isotrope
+from isotrope.config import flag
 from isotrope.tensor_files import read_tensors
 
 TESTS = Path(__file__).parents[1]
@@ -102,3 +103,14 @@ def test_study_collects_trains_and_scores_as_one_process_does(tmp_path, source):
         assert scores["metrics"]["explained_variance"]["value"] == pytest.approx(
             result.value("explained_variance"), abs=2e-3
         )
+
+
+def test_processes_share_the_passes_over_a_models_activations(tmp_path, source):
+    options = {name: source[name] for name in ("model", "layer", "data", "context")}
+    options |= {"k": 4, "width": 64, "tokens": "90k", "batch_size": 4096, "passes": 2, "precision": "float32"}
+    flags = [each for name, value in options.items() for each in (flag(name), value)]
+    ended = torchrun(2, "-m", "isotrope", "train", *flags, "--out", tmp_path / "two")
+    assert ended.returncode == 0, ended.stderr
+    one, two = (isotrope.train(**options, out=tmp_path / name, quiet=True) for name in ("one", "two"))
+    assert one.tokens == two.tokens and one.tokens["passes"] == 2
+    assert one.scores["explained_variance"] == pytest.approx(two.scores["explained_variance"], abs=1e-3)

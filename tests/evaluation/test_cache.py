@@ -79,6 +79,8 @@ def test_cost_and_core_figures_come_first_and_survive_a_task(trained, options, m
     )
     assert scores["explained_variance"] > 0
     assert list(scores.skipped.values()) == ["MemoryError"]
+    with pytest.raises(MemoryError):
+        isotrope.evaluate(trained, **options | {"metrics": "sparse_probing"})
 
 
 def test_without_the_hub_other_figures_stand(trained, options, task_file, monkeypatch):

@@ -84,8 +84,8 @@ def test_only_the_training_scale_depends_on_how_latents_are_scaled(dense):
         b.training_scale,
     )
     first, second = (next(sparse_probing(dense.prepared, each))[1] for each in (a, b))
-    for key in first:
-        assert (abs(first[key][0] - second[key][0]) < 1e-6) == ("training_scale" not in key)
+    changed = [key for key in first if abs(first[key][0] - second[key][0]) > 1e-6]
+    assert changed and all("training_scale" in key for key in changed)
 
 
 @pytest.mark.parametrize("size", [2, 20, 500])

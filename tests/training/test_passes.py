@@ -48,7 +48,7 @@ def test_each_chunk_has_its_passes_a_round_apart(passes, chunks, first, cut):
 def test_a_stream_from_any_place_is_the_same(tmp_path, source, made, seeks):
     def stream(place, count):
         model = ModelSource(SourceOptions(**source))
-        with Repeats(model, Rounds(3, 2), Coding(torch.float32), tmp_path, seeks) as kept:
+        with Repeats(model, Rounds(3, 2), Coding(torch.float32), tmp_path, seeks, repeats.Room()) as kept:
             chunks = kept.stream(place, CPU)
             return [next(chunks).rows for _ in range(count)]
 
@@ -113,6 +113,12 @@ def test_an_iterator_is_read_once(tmp_path):
     result = isotrope.train(**OPTIONS | {"tokens": 51_200}, activations=batches, passes=4, out=tmp_path)
     assert (result.tokens["trained_on"], result.tokens["passes"]) == (51_200, 4)
     assert next(batches, None) is not None
+
+
+def test_an_iterator_that_ends_early_still_gets_its_passes(tmp_path):
+    batches = iter(activations(12_000).split(500))
+    result = isotrope.train(**OPTIONS | {"tokens": 51_200}, activations=batches, passes=4, out=tmp_path)
+    assert result.tokens["trained_on"] == pytest.approx(4 * result.tokens["read"]["kept"], abs=128)
 
 
 def test_the_summary_says_when_training_and_held_out_figures_part(tmp_path):

@@ -1,6 +1,7 @@
 """Several passes over activations that are made once."""
 
 import io
+import itertools
 import math
 import sys
 from collections.abc import Iterator
@@ -55,6 +56,11 @@ class Rounds:
         return start + self.chunks if earlier_passes else number + 1
 
 
+class Room(NamedTuple):
+    memory: float = 0  # bytes, on the host
+    disk: float = 0
+
+
 class _Kept(NamedTuple):
     offset: int
     shape: torch.Size
@@ -66,21 +72,27 @@ class _Kept(NamedTuple):
 class Repeats:
     """Each process keeps the chunks that it made. A resumed run makes them again as they come up."""
 
-    def __init__(self, source: Source, rounds: Rounds, coding: Coding, folder: Path, seeks: bool) -> None:
-        """`folder` is on the disk to use if memory is short. A source that `seeks` can be read again."""
+    def __init__(
+        self, source: Source, rounds: Rounds, coding: Coding, folder: Path, seeks: bool, taken: Room
+    ) -> None:
+        """`folder` is on the disk to use if memory is short. A source that `seeks` can be read again.
+
+        `taken` is what the rest of the job needs.
+        """
         self.source, self.rounds, self.coding = source, rounds, coding
         self.rows = rounds.chunks * source.chunk_rows
         self._folder = nearest_existing(folder)
-        world().each(partial(self._make_room, self.rows * coding.row_bytes(source.layout.columns)))
+        world().each(partial(self._make_room, taken, self.rows * coding.row_bytes(source.layout.columns)))
         self._kept: dict[int, _Kept] = {}
         self._round: int | None = None
         self._fresh: Iterator[Chunk] = iter(())
         self._seeks, self._next = seeks, sys.maxsize  # the number of the chunk that `_fresh` gives next
 
-    def _make_room(self, size: int) -> None:
+    def _make_room(self, taken: Room, size: int) -> None:
         self._file: IO[bytes] = io.BytesIO()
-        if size / world().size > MEMORY_SHARE * memory_of(torch.device("cpu")):
-            check_disk(self._folder, size, "repeating activations, which --passes 1 turns off,")
+        memory = memory_of(torch.device("cpu"))
+        if size / world().size > min(MEMORY_SHARE * memory, (memory - taken.memory) / 2):
+            check_disk(self._folder, size + taken.disk, "repeating activations, which --passes 1 turns off,")
             # It has no name, so a kill leaves nothing behind.
             with explained(f"cannot write to {self._folder}", OSError):
                 self._file = TemporaryFile(dir=self._folder)  # noqa: SIM115
@@ -101,8 +113,12 @@ class Repeats:
                 given += 1
                 yield chunk._replace(counts=TokenCounts()) if earlier_passes else chunk
             if given < end - number:
-                return
-            place += given
+                # The source has ended. Empty chunks fill its last round, which still gets all its passes.
+                if not any(world().gather(bool(self._kept))):
+                    return
+                nothing = Chunk(torch.empty(0, self.source.layout.columns, device=device), TokenCounts(), 0)
+                yield from itertools.repeat(nothing, end - number - given)
+            place += end - number
 
     def _open_round(self, start: int) -> None:
         if start != self._round:

@@ -13,7 +13,7 @@ from isotrope.activations.batches import Batches, Cursor, default_window
 from isotrope.activations.coding import Coding
 from isotrope.activations.from_iterables import IterableSource
 from isotrope.activations.from_model import ModelSource
-from isotrope.activations.repeats import Repeats, Rounds
+from isotrope.activations.repeats import Repeats, Room, Rounds
 from isotrope.activations.source import Source
 from isotrope.activations.store import Store
 from isotrope.architectures import architecture_for
@@ -162,8 +162,7 @@ def _train(runs: Sequence[Run], source: Source) -> list[Diverged]:
     device = use_device(config.device)
     dtype = fast_dtype(device, config.precision)
     groups = list(_as_memory_allows(runs, MEMORY_SHARE * ranks.size * min(ranks.gather(memory_of(device)))))
-    for together in groups:
-        ranks.each(partial(_check_room, together, device, ranks.size))
+    rooms = [ranks.each(partial(_check_room, each, device, ranks.size))[ranks.rank] for each in groups]
     for run in runs:
         run.kernels = ranks.by_leader(partial(_kernels_of, run, device, dtype, ranks.size))
     # Runs on one back end share its scratch memory.
@@ -174,8 +173,8 @@ def _train(runs: Sequence[Run], source: Source) -> list[Diverged]:
     first = first_cursor(runs[0].extends, source, config, device) if runs[0].extends else Cursor()
     # An iterable cannot go back, so the whitener's sample has to fit in the first window.
     least = max(run.recipe.whitener_tokens for run in runs) if isinstance(source, IterableSource) else 1
-    for together in groups:
-        with _repeats(runs[0], first) as repeats:
+    for together, room in zip(groups, rooms, strict=True):
+        with _repeats(runs[0], first, room) as repeats:
             size = recipe.batch_size, recipe.steps
             batches = Batches(
                 source, *size, config.order_seed, device, least, config.shuffle_tokens, first, repeats
@@ -186,7 +185,7 @@ def _train(runs: Sequence[Run], source: Source) -> list[Diverged]:
     return failures
 
 
-def _repeats(run: Run, first: Cursor) -> AbstractContextManager[Repeats | None]:
+def _repeats(run: Run, first: Cursor, taken: Room) -> AbstractContextManager[Repeats | None]:
     """Stored activations are simply read again."""
     source, recipe = run.source, run.recipe
     tokens, from_model = (
@@ -197,7 +196,7 @@ def _repeats(run: Run, first: Cursor) -> AbstractContextManager[Repeats | None]:
         return nullcontext()
     coding = source.calibration.codings[0][0] if isinstance(source, ModelSource) else Coding(torch.float32)
     rounds = Rounds.of(tokens, passes, source, first.chunk)
-    return Repeats(source, rounds, coding, run.config.out, seeks=from_model)
+    return Repeats(source, rounds, coding, run.config.out, from_model, taken)
 
 
 def _kernels_of(run: Run, device: torch.device, dtype: torch.dtype, processes: int) -> dict[str, Any]:
@@ -231,7 +230,7 @@ def _score(runs: Sequence[Run], source: Source, with_model: bool) -> None:
             run.folder.update(scores=scores, tokens=tokens, caveats=caveats, finished=True)
 
 
-def _check_room(runs: Sequence[Run], device: torch.device, processes: int) -> None:
+def _check_room(runs: Sequence[Run], device: torch.device, processes: int) -> Room:
     first, widths = runs[0], [run.recipe.width for run in runs]
     d = (first.recipe.d_in + first.recipe.d_out) // 2
     shuffled = first.config.shuffle_tokens or default_window(first.source)
@@ -245,7 +244,8 @@ def _check_room(runs: Sequence[Run], device: torch.device, processes: int) -> No
     check_memory(torch.device("cpu"), 12 * d * max(widths), shared=False)
     # A checkpoint holds both matrices with their moments, and for a moment there are two of one run's.
     saved = sum(part.stat().st_size for run in runs for part in run.checkpoint_folder.glob("*.safetensors"))
-    check_disk(first.config.out, 24 * d * (sum(widths) + max(widths)) - saved)
+    check_disk(first.config.out, disk := 24 * d * (sum(widths) + max(widths)) - saved)
+    return Room(0 if device.type == "cuda" else needed, disk)
 
 
 def _as_memory_allows(runs: Sequence[Run], budget: float) -> Iterator[list[Run]]:

@@ -33,7 +33,7 @@ from isotrope.text.pieces import CHARACTERS_PER_TOKEN, key_of
 # SAEBench's batch. Two of its figures depend on it.
 CONTEXTS_PER_BATCH = 16
 # Characters. Sizes are powers of two from here on, so that most settings share one fetch.
-LEAST_FETCHED = 2**22
+LEAST_FETCHED, MOST_FETCHED = 2**22, 2**27
 
 
 class EvalContext:
@@ -72,13 +72,13 @@ class EvalContext:
         return self._given.rows(unseen)
 
     def _unseen(self) -> Packed:
-        """From the Hub, twice as much is fetched for as long as it falls short."""
-        config, documents, is_whole = self.config, self._documents, True
+        """From the Hub, twice as much is fetched while it falls short. Too much to keep is streamed."""
+        config, folder = self.config, self.cache.room.root / TEXT
         wanted = max(LEAST_FETCHED, 2 ** (2 * CHARACTERS_PER_TOKEN * config.tokens).bit_length())
         while True:
-            if self._documents.on_hub:
-                folder = self.cache.room.root / TEXT
-                documents, is_whole = fetched_start(self._documents, wanted, folder, config.quiet)
+            documents, is_whole = self._documents, True
+            if documents.on_hub and wanted <= min(MOST_FETCHED, 1e9 * config.cache_gb / 4):
+                documents, is_whole = fetched_start(documents, wanted, folder, config.quiet)
             text = contexts_of(self.hooked.files, config, documents=documents)
             if found := text.unseen(config.tokens, self.trained_on, must_fill=not is_whole):
                 return found

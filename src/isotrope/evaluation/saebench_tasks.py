@@ -73,9 +73,10 @@ def saebench_tasks(metrics: set[str], per_class: int, root: Path, quiet: bool = 
                     f"cannot load {dataset} (give --tasks your own files, or 'sample')", Exception
                 ):
                     task = make()
-                with explained(f"cannot create {path.parent}", OSError):
+                # A task that cannot be kept can still be scored.
+                with suppress(OSError, InputError):
                     path.parent.mkdir(parents=True, exist_ok=True)
-                write_text(path, json.dumps(task.as_json()))
+                    write_text(path, json.dumps(task.as_json()))
         except InputError as error:
             failures[dataset] = str(error)
         tasks.append(Task(name, skipped={EVERYTHING: failures[dataset]}) if dataset in failures else task)

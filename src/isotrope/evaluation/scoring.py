@@ -48,7 +48,7 @@ def score(
     tasks: Sequence[Task],
     on_core: Callable[[list[Scores]], None] | None = None,
 ) -> list[Scores]:
-    """`on_core` gets the core figures before the tasks begin. With it, a task that fails is only skipped."""
+    """`on_core` gets the core figures before the tasks begin. Then a task that fails is only skipped."""
     config = context.config
     about = context.describe(with_text=bool(of_tokens(config.metrics))) | {
         "core_tokens": asdict(TokenCounts())
@@ -61,7 +61,8 @@ def score(
             scores.skipped[f"core on {scores.name}"] = "a change of basis loses nothing"
         if "recovery" in config.metrics and config.changed("metrics"):
             scores.skipped["recovery"] = "only synthetic data has known features"
-    if on_core and tasks and of_tokens(config.metrics):
+    on_core = on_core if of_tokens(config.metrics) else None
+    if on_core and tasks:
         on_core([scores for scores, sae in scored if isinstance(sae, SAE)])
     _add_task_metrics(context, scored, map(context.as_read, tasks), skips_failures=bool(on_core))
     return [scores for scores, _ in scored]

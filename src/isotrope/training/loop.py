@@ -161,6 +161,7 @@ def _fresh_trainers(
             first = next(sample, torch.empty(0))
             filled = (batches.end.step - start.step) * batches.batch_size
             distinct = filled if filled < batches.window_rows else batches.end.distinct or tokens
+            distinct = min(distinct, batches.repeats.rows) if batches.repeats else distinct
             check_whitener_sample(distinct, max(layout.d_in, layout.d_out))
             # Each process takes a share of the rows.
             own = Moments.of(x[world().share(len(x))] for x in itertools.chain([first], sample))

@@ -17,7 +17,7 @@ from isotrope.training.log import read_log
 # Shares past which the summary says that L0 missed its target, or that many tokens were left out.
 L0_TOLERANCE, MOST_LEFT_OUT = 0.15, 0.05
 # Of the unexplained variance, held out and in training, past which it says that they part.
-OVERFIT_RATIO = 1.2
+OVERFIT_RATIO = 1.15
 
 
 @dataclass(frozen=True)
