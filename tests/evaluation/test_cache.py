@@ -88,6 +88,7 @@ def test_without_the_hub_other_figures_stand(trained, options, task_file, monkey
     options |= {"tasks": [task_file, "saebench"]}
     results = isotrope.evaluate(trained, **options)
     assert {"explained_variance", "sae_top_1_test_accuracy"} <= results[0].metrics.keys()
-    assert "no route" in str(results) and "lack some tasks" in str(results)
+    assert " ".join(str(results).split()).count("no route") == 5
+    assert "lack some tasks" in str(results)
     with pytest.raises(InputError, match="no route"):
         isotrope.evaluate(trained, **options | {"metrics": "sparse_probing"})

@@ -1,13 +1,14 @@
 """Evaluation results as a table and as JSON."""
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from isotrope.evaluation.intervals import Estimate
 from isotrope.evaluation.metrics import TOKEN_METRICS
 from isotrope.evaluation.scoring import Scores
+from isotrope.evaluation.tasks import EVERYTHING
 from isotrope.reports.text import aligned
 from isotrope.storage import stamped
 
@@ -94,15 +95,26 @@ class Evaluation(list[Scores]):
         if any(scores.tasks for scores in self):
             notes.append(ARTEFACTS)
         notes += dict.fromkeys(note for scores in self for note in scores.notes)
-        notes += dict.fromkeys(
-            f"Skipped {what}: {why}." for scores in self for what, why in scores.skipped.items()
-        )
+        notes += _skipped(self)
         return "\n\n".join(
             [self.tables, "\n".join(textwrap.fill(note, 110, subsequent_indent="  ") for note in notes)]
         )
 
     def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
         printer.text(str(self))
+
+
+def _skipped(results: Sequence[Scores]) -> Iterator[str]:
+    """Tasks that failed for one reason share a line."""
+    failed: dict[str, list[str]] = {}
+    for what, why in dict.fromkeys(each for scores in results for each in scores.skipped.items()):
+        if what.startswith(EVERYTHING):
+            failed.setdefault(why, []).append(what)
+        else:
+            yield f"Skipped {what}: {why}."
+    for why, (first, *others) in failed.items():
+        more = f" and {len(others)} more" if others else ""
+        yield f"Skipped {first}{more}: {why.rstrip('.')}."
 
 
 def _cell(key: str, estimate: Estimate | None) -> str:
