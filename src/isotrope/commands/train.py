@@ -188,10 +188,8 @@ def _train(runs: Sequence[Run], source: Source) -> list[Diverged]:
 def _repeats(run: Run, first: Cursor, taken: Room) -> AbstractContextManager[Repeats | None]:
     """Stored activations are simply read again."""
     source, recipe = run.source, run.recipe
-    tokens, from_model = (
-        (recipe.steps - recipe.first_step) * recipe.batch_size,
-        isinstance(source, ModelSource),
-    )
+    tokens = (recipe.steps - recipe.first_step) * recipe.batch_size
+    from_model = isinstance(source, ModelSource)
     if source.size or (passes := passes_of(run.config, tokens * source.layout.columns, from_model)) == 1:
         return nullcontext()
     coding = source.calibration.codings[0][0] if isinstance(source, ModelSource) else Coding(torch.float32)

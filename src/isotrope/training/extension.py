@@ -33,15 +33,19 @@ def reopened(record: dict[str, Any], config: TrainConfig) -> dict[str, Any]:
     return kept | {"settings": settings, "extends": start}
 
 
+def _snapshot(config: TrainConfig, start: dict[str, Any]) -> Path:
+    return config.out / "snapshots" / str(start["step"] * start["batch_size"])
+
+
 def earlier_sae(config: TrainConfig, start: dict[str, Any]) -> Path:
     """It lies at the top of the folder until it has been copied to its snapshot."""
-    snapshot = config.out / "snapshots" / str(start["step"] * start["batch_size"])
+    snapshot = _snapshot(config, start)
     return snapshot if (snapshot / FILES[-1]).exists() else config.out
 
 
 def keep_earlier_sae(config: TrainConfig, start: dict[str, Any]) -> None:
     if earlier_sae(config, start) == config.out:
-        snapshot = config.out / "snapshots" / str(start["step"] * start["batch_size"])
+        snapshot = _snapshot(config, start)
         with explained(f"cannot create {snapshot}", OSError):
             snapshot.mkdir(parents=True, exist_ok=True)
         for name in DOCUMENT_KEYS, *FILES:
