@@ -13,16 +13,17 @@ from isotrope.layout import Layout
 from isotrope.simulation.features import TRAINING, TrueFeatures
 from isotrope.training.initialisation import initialise
 from isotrope.training.presets import make_recipe
-from isotrope.training.space import Whiten, WhitenedSpace
+from isotrope.training.space import Whiten, WhitenedSpace, span_moments
 from isotrope.training.trainer import Trainer
-from isotrope.whitening import Moments
 
 
-def start(batches, dtype, moments=None, kernels="auto", exact=False, **options):
+def start(batches, dtype, moments=None, kernels="auto", exact=False, layout=None, **options):
     """A trainer, and its whole step on raw activations."""
     size, d = batches[0].shape
-    recipe = make_recipe(SaeOptions(**{"batch_size": size, "tokens": 1000 * size} | options), Layout.of(d))
-    space = WhitenedSpace.fit(recipe.whitening, Layout.of(d), moments or Moments.of(batches), batches[0])
+    layout = layout or Layout.of(d)
+    recipe = make_recipe(SaeOptions(**{"batch_size": size, "tokens": 1000 * size} | options), layout)
+    moments = {layout.spans[0]: moments} if moments else span_moments(layout, batches)
+    space = WhitenedSpace.fit(recipe.whitening, layout, moments, batches[0])
     trainer = Trainer(recipe, space, kernels_for(batches[0].device, dtype, kernels, exact))
     initialise(trainer, itertools.cycle(batches))
     whiten = Whiten(space, trainer.device, dtype if exact else model_dtype(trainer.device))

@@ -75,7 +75,7 @@ def model_seconds():
 
 
 def scores_of(folder):
-    ((scores, _),) = held_out_scores([Path(folder)], store, cpu, with_model=True)
+    ((_, (scores, _)),) = held_out_scores({store: [Path(folder)]}, cpu, with_model=True)
     return {name: scores[name] for name in (*FIGURES, "dead_share")}
 
 

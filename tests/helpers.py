@@ -11,9 +11,8 @@ from isotrope.reports.scores import HEADLINES
 from isotrope.sae import SAE, JumpRelu, Relu, TopK
 from isotrope.training.initialisation import initialise
 from isotrope.training.presets import make_recipe
-from isotrope.training.space import WhitenedSpace
+from isotrope.training.space import WhitenedSpace, span_moments
 from isotrope.training.trainer import Trainer
-from isotrope.whitening import Moments
 
 SMALL = {"width": 96, "batch_size": 128, "tokens": 12_800, "quiet": True}
 PAPER_METRICS = set(list(HEADLINES)[:6])
@@ -68,7 +67,7 @@ def make_trainer(x, back_end="numba", dtype=torch.float32, change=lambda recipe:
     options = {"width": 100, "batch_size": 64, "tokens": 6400, "whitening": "pca"} | options
     layout = options.pop("layout", None) or Layout.of(x.shape[1], options.pop("inputs", 0))
     recipe = change(make_recipe(SaeOptions(**options), layout))
-    space = WhitenedSpace.fit(recipe.whitening, layout, Moments.of([x]), x[:512])
+    space = WhitenedSpace.fit(recipe.whitening, layout, span_moments(layout, [x]), x[:512])
     trainer = Trainer(recipe, space, make_kernels(back_end, dtype))
     initialise(trainer, x.to(trainer.device).split(recipe.batch_size))
     return trainer

@@ -59,3 +59,13 @@ def task_rows():
 
 def task(path):
     return write_rows(path, task_rows())
+
+
+def edited(folder, original, change):
+    """A copy of a model, after `change` has had it."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(original)
+    with torch.no_grad():
+        change(model)
+    model.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(original).save_pretrained(folder)
+    return folder

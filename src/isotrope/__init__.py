@@ -14,6 +14,7 @@ _EXPORTS = {
     "commands.browse": "browse",
     "commands.collect": "collect",
     "commands.demo": "demo",
+    "commands.diff": "diff",
     "commands.evaluate": "evaluate",
     "commands.export": "export",
     "commands.label": "label",
@@ -25,12 +26,12 @@ _EXPORTS = {
     "commands.train": "train train_many",
     "config": "BrowseConfig CollectConfig DemoConfig EvalConfig ExportConfig LandscapeConfig PushConfig "
     "ReportConfig SpectrumConfig StudyConfig TrainConfig "
-    "AttributeConfig ContrastConfig EncodeConfig LabelConfig ProfileConfig",
+    "AttributeConfig ContrastConfig DiffConfig EncodeConfig LabelConfig ProfileConfig",
     "errors": "InputError",
     "evaluation.metrics": "Encoded register_metric",
     "formats": "load",
     "kernels": "SparseCode",
-    "sae": "SAE Transcoder",
+    "sae": "SAE Transcoder Crosscoder CrossLayerTranscoder",
     "splicing": "splice",
     "training.log": "LogLine",
 }

@@ -20,6 +20,7 @@ from isotrope.config import BrowseConfig as BrowseConfig
 from isotrope.config import CollectConfig as CollectConfig
 from isotrope.config import ContrastConfig as ContrastConfig
 from isotrope.config import DemoConfig as DemoConfig
+from isotrope.config import DiffConfig as DiffConfig
 from isotrope.config import EncodeConfig as EncodeConfig
 from isotrope.config import EvalConfig as EvalConfig
 from isotrope.config import ExportConfig as ExportConfig
@@ -36,10 +37,13 @@ from isotrope.evaluation.metrics import Encoded as Encoded
 from isotrope.evaluation.metrics import register_metric as register_metric
 from isotrope.formats import load as load
 from isotrope.kernels import SparseCode as SparseCode
+from isotrope.reports.diff import DiffResult
 from isotrope.reports.scores import Evaluation
 from isotrope.reports.spectra import Spectra
 from isotrope.reports.study import StudyReport
 from isotrope.sae import SAE as SAE
+from isotrope.sae import Crosscoder as Crosscoder
+from isotrope.sae import CrossLayerTranscoder as CrossLayerTranscoder
 from isotrope.sae import Transcoder as Transcoder
 from isotrope.splicing import splice as splice
 from isotrope.training.log import LogLine as LogLine
@@ -66,6 +70,8 @@ def browse(
     kernels: Literal["auto", "portable", "triton"] = ...,
     quiet: bool = ...,
     revision: str | PathLike[str] | None = ...,
+    second_model: str | PathLike[str] | None = ...,
+    second_revision: str | PathLike[str] | None = ...,
     text_column: str | PathLike[str] | None = ...,
     split: str | PathLike[str] = ...,
     context: int | str | None = ...,
@@ -92,6 +98,8 @@ def collect(
     kernels: Literal["auto", "portable", "triton"] = ...,
     quiet: bool = ...,
     revision: str | PathLike[str] | None = ...,
+    second_model: str | PathLike[str] | None = ...,
+    second_revision: str | PathLike[str] | None = ...,
     text_column: str | PathLike[str] | None = ...,
     split: str | PathLike[str] = ...,
     context: int | str | None = ...,
@@ -103,6 +111,8 @@ def collect(
     held_out_tokens: int | str = ...,
     transcode: bool = ...,
     input_layer: int | str | PathLike[str] | None = ...,
+    cross_layer: bool = ...,
+    crosscode: bool = ...,
 ) -> Any:
     """Store activations for `train(activations=...)`.
 
@@ -118,6 +128,72 @@ def demo(
     quiet: bool = ...,
 ) -> Evaluation:
     """Collect, train and evaluate on the bundled text."""
+
+def diff(
+    base: str | PathLike[str],
+    tuned: str | PathLike[str],
+    config: DiffConfig | None = ...,
+    /,
+    *,
+    layer: int | str | PathLike[str] = ...,
+    data: Sequence[str | PathLike[str]] | str | PathLike[str] = ...,
+    out: str | PathLike[str] = ...,
+    tokens: int | str | None = ...,
+    width: int | str | None = ...,
+    k: int | str | None = ...,
+    arch: str | PathLike[str] = ...,
+    l1: float | str | None = ...,
+    l0: float | str | None = ...,
+    prefixes: Sequence[int | str] | int | str = ...,
+    arch_options: Mapping[str, Any] = ...,
+    whitening: Literal["gentle", "pca", "zca", "none"] = ...,
+    strength: float | str = ...,
+    denoise: float | str = ...,
+    loss_whitening: float | str = ...,
+    whitener_tokens: int | str | None = ...,
+    recipe: Literal["default", "paper"] = ...,
+    passes: int | str | None = ...,
+    batch_size: int | str | None = ...,
+    lr: float | str | None = ...,
+    bias_lr_factor: float | str | None = ...,
+    encoder_lr_factor: float | str | None = ...,
+    encoder_coupling: float | str | None = ...,
+    warmup_steps: int | str | None = ...,
+    decay_steps: int | str | None = ...,
+    betas: Sequence[float | str] | None = ...,
+    adam_epsilon: float | str | None = ...,
+    max_grad_norm: float | str | None = ...,
+    initialisation: Literal["data", "uniform", "gaussian"] | None = ...,
+    decoder_norm: Literal["unit", "free"] | None = ...,
+    dead_after: int | str | None = ...,
+    aux_weight: float | str | None = ...,
+    aux_k: int | str | None = ...,
+    bandwidth: float | str | None = ...,
+    threshold_steps: int | str | None = ...,
+    penalty_warmup_steps: int | str | None = ...,
+    steering_rate: float | str | None = ...,
+    shuffle_tokens: int | str | None = ...,
+    closing_tokens: int | str | None = ...,
+    closing_loss: Literal["kl", "ce"] = ...,
+    closing_lr: float | str | None = ...,
+    device: str | PathLike[str] = ...,
+    kernels: Literal["auto", "portable", "triton"] = ...,
+    quiet: bool = ...,
+    revision: str | PathLike[str] | None = ...,
+    second_revision: str | PathLike[str] | None = ...,
+    text_column: str | PathLike[str] | None = ...,
+    split: str | PathLike[str] = ...,
+    context: int | str | None = ...,
+    chat_template: str | PathLike[str] | None = ...,
+    roles: Sequence[str | PathLike[str]] | str | PathLike[str] = ...,
+    precision: Literal["auto", "float32"] = ...,
+    max_norm_ratio: float | str | None = ...,
+    seed: int | str = ...,
+    held_out_tokens: int | str = ...,
+    profile_tokens: int | str = ...,
+    checkpoint_seconds: float | str = ...,
+) -> DiffResult:
+    """Train a crosscoder on two models, and write pages of the latents that tell them apart."""
 
 def evaluate(
     saes: SAE
@@ -144,6 +220,8 @@ def evaluate(
     kernels: Literal["auto", "portable", "triton"] = ...,
     quiet: bool = ...,
     revision: str | PathLike[str] | None = ...,
+    second_model: str | PathLike[str] | None = ...,
+    second_revision: str | PathLike[str] | None = ...,
     text_column: str | PathLike[str] | None = ...,
     split: str | PathLike[str] = ...,
     context: int | str = ...,
@@ -163,8 +241,28 @@ def export(
     config: ExportConfig | None = ...,
     /,
     *,
+    format: Literal["saelens", "sparsify", "dictionary_learning", "circuit-tracer"] = ...,
     out: str | PathLike[str] = ...,
-    format: Literal["saelens", "sparsify", "dictionary_learning"] = ...,
+    data: Sequence[str | PathLike[str]] | str | PathLike[str] = ...,
+    tokens: int | str = ...,
+    device: str | PathLike[str] = ...,
+    kernels: Literal["auto", "portable", "triton"] = ...,
+    quiet: bool = ...,
+    model: str | PathLike[str] | None = ...,
+    layer: int | str | PathLike[str] | None = ...,
+    revision: str | PathLike[str] | None = ...,
+    second_model: str | PathLike[str] | None = ...,
+    second_revision: str | PathLike[str] | None = ...,
+    text_column: str | PathLike[str] | None = ...,
+    split: str | PathLike[str] = ...,
+    context: int | str | None = ...,
+    chat_template: str | PathLike[str] | None = ...,
+    roles: Sequence[str | PathLike[str]] | str | PathLike[str] = ...,
+    precision: Literal["auto", "float32"] = ...,
+    max_norm_ratio: float | str | None = ...,
+    seed: int | str = ...,
+    transfer: bool = ...,
+    activations: Any = ...,
 ) -> Path:
     """The peer's loader gives the same latents and reconstruction."""
 
@@ -183,6 +281,8 @@ def label(
     kernels: Literal["auto", "portable", "triton"] = ...,
     quiet: bool = ...,
     revision: str | PathLike[str] | None = ...,
+    second_model: str | PathLike[str] | None = ...,
+    second_revision: str | PathLike[str] | None = ...,
     text_column: str | PathLike[str] | None = ...,
     split: str | PathLike[str] = ...,
     context: int | str | None = ...,
@@ -279,7 +379,7 @@ def train(
     *,
     callbacks: Sequence[Callable[[LogLine], dict[str, float] | None]] = ...,
     model: str | PathLike[str] | None = ...,
-    layer: int | str | PathLike[str] | None = ...,
+    layer: int | str | PathLike[str] | Sequence[int | str | PathLike[str]] | None = ...,
     data: Sequence[str | PathLike[str]] | str | PathLike[str] = ...,
     activations: Any = ...,
     out: str | PathLike[str] = ...,
@@ -327,6 +427,8 @@ def train(
     kernels: Literal["auto", "portable", "triton"] = ...,
     quiet: bool = ...,
     revision: str | PathLike[str] | None = ...,
+    second_model: str | PathLike[str] | None = ...,
+    second_revision: str | PathLike[str] | None = ...,
     text_column: str | PathLike[str] | None = ...,
     split: str | PathLike[str] = ...,
     context: int | str | None = ...,
@@ -338,6 +440,8 @@ def train(
     held_out_tokens: int | str = ...,
     transcode: bool = ...,
     input_layer: int | str | PathLike[str] | None = ...,
+    cross_layer: bool = ...,
+    crosscode: bool = ...,
     dimensions: int | str = ...,
     features: int | str = ...,
     active: float | str = ...,
@@ -354,6 +458,7 @@ def train(
 ) -> TrainResult:
     """Train an SAE, continue an interrupted run, or extend a finished one.
 
+    With several layers, the result holds one for each: `result[8].sae`.
     `activations` may also be an [n, d] tensor or array, or an iterable of batches.
     Each of `callbacks` is called with every `LogLine`."""
 
@@ -363,7 +468,7 @@ def train_many(
     *,
     callbacks: Sequence[Callable[[LogLine], dict[str, float] | None]] = ...,
     model: str | PathLike[str] | None = ...,
-    layer: int | str | PathLike[str] | None = ...,
+    layer: int | str | PathLike[str] | Sequence[int | str | PathLike[str]] | None = ...,
     data: Sequence[str | PathLike[str]] | str | PathLike[str] = ...,
     activations: Any = ...,
     out: str | PathLike[str] = ...,
@@ -411,6 +516,8 @@ def train_many(
     kernels: Literal["auto", "portable", "triton"] = ...,
     quiet: bool = ...,
     revision: str | PathLike[str] | None = ...,
+    second_model: str | PathLike[str] | None = ...,
+    second_revision: str | PathLike[str] | None = ...,
     text_column: str | PathLike[str] | None = ...,
     split: str | PathLike[str] = ...,
     context: int | str | None = ...,
@@ -422,6 +529,8 @@ def train_many(
     held_out_tokens: int | str = ...,
     transcode: bool = ...,
     input_layer: int | str | PathLike[str] | None = ...,
+    cross_layer: bool = ...,
+    crosscode: bool = ...,
     dimensions: int | str = ...,
     features: int | str = ...,
     active: float | str = ...,

@@ -24,6 +24,12 @@ class Command:
     config: type[config.Config]
     operand: dict[str, Any] | None = None  # argparse's settings for the positional argument
 
+    def arguments(self, operand: Any) -> list[Any]:
+        """A fixed number of operands are an argument each."""
+        if not self.operand:
+            return []
+        return operand if isinstance(self.operand.get("nargs"), int) else [operand]
+
 
 _SAE = {"metavar": "SAE", "help": "A folder, owner/repository[/folder] on the Hub, or SAELens's release/id."}
 COMMANDS = {
@@ -31,6 +37,11 @@ COMMANDS = {
     "collect": Command("collect", config.CollectConfig),
     "train": Command("train", config.TrainConfig),
     "eval": Command("evaluate", config.EvalConfig, _SAE | {"nargs": "+"}),
+    "diff": Command(
+        "diff",
+        config.DiffConfig,
+        {"metavar": "MODEL", "nargs": 2, "help": "The base model, then the tuned one."},
+    ),
     "export": Command("export", config.ExportConfig, _SAE),
     "push": Command("push", config.PushConfig, _SAE),
     "browse": Command("browse", config.BrowseConfig, _SAE | {"nargs": "+"}),
@@ -42,7 +53,7 @@ COMMANDS = {
     "spectrum": Command("spectrum", config.SpectrumConfig),
     "landscape": Command("landscape", config.LandscapeConfig),
 }
-_FOR_MANY_PROCESSES = "collect", "train", "study"
+_FOR_MANY_PROCESSES = "collect", "train", "diff", "study"
 _WITH_PLUGINS = "train", "eval", "export", "push", "browse", "label", "study"
 _LAST_GROUPS = config.SyntheticOptions.group, config.Config.group, config.Runtime.group
 
@@ -63,7 +74,7 @@ def _add_options(parser: argparse.ArgumentParser, options: type[config.Config]) 
         required = field.is_required() and (name == "out" or not options.record_name)
         settings: dict[str, Any] = {"required": required, "default": argparse.SUPPRESS}
         kinds = [kind, *get_args(kind)]
-        if {tuple, dict} & set(map(get_origin, kinds)):
+        if {tuple, dict} & set(map(get_origin, kinds)) or name in options.paired:
             settings |= {"nargs": "+", "action": "extend"}
         if kind is bool:
             settings["action"] = "store_true"
@@ -84,7 +95,9 @@ def _parser() -> argparse.ArgumentParser:
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, command in COMMANDS.items():
         summary, operand = command.config.__doc__, command.operand or {}
-        usage = f"%(prog)s {operand.get('metavar', '')}{'...' * ('nargs' in operand)}".strip() + " [options]"
+        named, count = operand.get("metavar", ""), operand.get("nargs", 1)
+        shown = f"{named}..." if count == "+" else " ".join([named] * count)
+        usage = f"%(prog)s {shown}".strip() + " [options]"
         subparser = subparsers.add_parser(
             name, help=summary, description=summary, usage=usage, allow_abbrev=False
         )
@@ -114,7 +127,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     atexit.register(gc.freeze)
     options = vars(_parser().parse_args(arguments))
     command = COMMANDS[name := options.pop("command")]
-    operands = [options.pop("operand")] if command.operand else []
+    operands = command.arguments(options.pop("operand", None))
     plugins = options.pop("plugin", None) or ()
     try:
         # Checked before the slow imports.

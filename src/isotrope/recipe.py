@@ -65,6 +65,8 @@ class Recipe:
     aux_k: int
     bandwidth: float
     threshold_steps: int
+    layers: int = 1  # of a cross-layer transcoder; `width` and `l0` are then each layer's
+    sources: int = 1  # the layers or models that it predicts
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> Self:
@@ -72,6 +74,15 @@ class Recipe:
         tuples: dict[str, Any] = {name: tuple(saved[name]) for name in ("prefixes", "betas")}
         plans: dict[str, Any] = {"whitening": WhiteningPlan(**saved["whitening"]), "penalty": penalty}
         return cls(**saved | tuples | plans)
+
+    @property
+    def latents(self) -> int:
+        return self.layers * self.width
+
+    @property
+    def numbers(self) -> int:
+        """In both matrices."""
+        return self.width * (2 * self.d_in + (self.layers + 1) * self.d_out) // 2
 
     @property
     def all_steps(self) -> int:

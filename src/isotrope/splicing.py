@@ -42,6 +42,8 @@ def splice(
     With a result of `profile` as `unit`, values are multiples of each latent's typical top activation.
     Only `positions` and `rows` of the batch change, if given, and no token that training left out.
     """
+    if sae.layout.is_joint:
+        raise InputError(f"splice takes an SAE or a transcoder, not {sae.layout.kind}")
     if keep_error is None:
         keep_error = any(each is not None for each in (ablate, steer, clamp, edit))
     if not isinstance(ablate, Iterable | None) or not all(

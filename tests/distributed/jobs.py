@@ -1,9 +1,11 @@
 """What the tests run, both alone and under torchrun."""
 
+import json
 import os
 import runpy
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 from unittest.mock import patch
 
@@ -57,6 +59,31 @@ def some_variants(out):
 
 def resumable(out):
     isotrope.train(activations=activations(), checkpoint_seconds=1e-9, out=out / "resumable", **OPTIONS)
+
+
+_CROSS_LAYER = {"transcode": True, "cross_layer": True}
+WHOLE_MODEL = {
+    "topk": _CROSS_LAYER | {"k": 2},
+    "batchtopk": _CROSS_LAYER | {"arch": "batchtopk", "k": 2},
+    "jumprelu": _CROSS_LAYER | {"arch": "jumprelu", "l0": 4},
+    "set": {"transcode": True, "k": 2},
+    "crosscoder": {"crosscode": True, "k": 2},
+}
+
+
+def whole_model(out):
+    source = json.loads((out / "source.json").read_text())
+    shared = source | OPTIONS | {"layer": "all", "tokens": 64 * 12, "dead_after": 128, "held_out_tokens": 256}
+    isotrope.train_many([own | {"out": out / name} for name, own in WHOLE_MODEL.items()], **shared)
+
+    def stop(line):
+        if line["step"] == 6:
+            raise isotrope.InputError("stop")
+
+    with suppress(isotrope.InputError):
+        isotrope.train(**shared, **WHOLE_MODEL["jumprelu"], callbacks=[stop], out=out / "cut")
+    model = shared.pop("model")
+    isotrope.diff(model, model, **shared | {"layer": 1}, profile_tokens=500, out=out / "diff")
 
 
 def _signalled(out, number):

@@ -114,3 +114,18 @@ def test_processes_share_the_passes_over_a_models_activations(tmp_path, source):
     one, two = (isotrope.train(**options, out=tmp_path / name, quiet=True) for name in ("one", "two"))
     assert one.tokens == two.tokens and one.tokens["passes"] == 2
     assert one.scores["explained_variance"] == pytest.approx(two.scores["explained_variance"], abs=1e-3)
+
+
+def test_whole_model_dictionaries_match_one_process(tmp_path, source):
+    for name in "one", "two":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "source.json").write_text(json.dumps(source, default=str))
+    ended = torchrun(2, jobs.__file__, tmp_path / "two", "whole_model")
+    assert ended.returncode == 0, ended.stderr
+    # One process goes on from the checkpoint that two have left.
+    jobs.whole_model(tmp_path / "one")
+    for name in "one", "two":
+        isotrope.train(out=tmp_path / name / "cut", quiet=True)
+    for name in *jobs.WHOLE_MODEL, "cut", "diff/crosscoder":
+        columns = isotrope.load(tmp_path / "one" / name).layout.columns
+        assert_same_sae(tmp_path / "two" / name, tmp_path / "one" / name, torch.randn(50, columns) / 2)

@@ -19,7 +19,7 @@ from isotrope.devices import sent
 from isotrope.errors import InputError, explained
 from isotrope.paths import find_files
 from isotrope.tensor_files import damaged, open_tensors, read_notes, read_tensors
-from isotrope.whitening import Whitener
+from isotrope.whitening import RowWhitener
 
 BLOCK_ROWS = 128
 BLOCKS_PER_CHUNK = 32
@@ -35,7 +35,7 @@ class Array:
     shape: tuple[int, ...]
     stored: Callable[[int, int], Tensor]  # rows from start to stop, in their own number format
     scale: float = 1.0
-    whitener: Whitener | None = None  # of rows in int8
+    whitener: RowWhitener | None = None  # of rows in int8
 
     def read(self, start: int, stop: int) -> Tensor:
         return raw(as_float32(self.stored(start, stop), self.scale), self.whitener)
@@ -63,7 +63,7 @@ def in_memory(values: Tensor | np.ndarray) -> Array:
     return Array("the activations", tuple(rows.shape), lambda a, b: as_rows(rows[a:b], "the activations"))
 
 
-def on_disk(path: Path, whitener: Whitener | None = None) -> Array:
+def on_disk(path: Path, whitener: RowWhitener | None = None) -> Array:
     """`whitener` is that of a store in int8."""
     if path.suffix.lower() == ".safetensors":
         return _safetensors(path, whitener)
@@ -87,7 +87,7 @@ def row_checksums(rows: Tensor) -> list[int]:
     ]
 
 
-def _safetensors(path: Path, whitener: Whitener | None) -> Array:
+def _safetensors(path: Path, whitener: RowWhitener | None) -> Array:
     with open_tensors(path) as file:
         shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
         if len(shapes) != 1 and "activations" not in shapes:

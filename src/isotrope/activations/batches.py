@@ -25,9 +25,8 @@ WINDOW_CONTEXTS, MOST_WINDOW_BYTES = 256, 2**31
 def default_window(source: Source) -> int:
     """In rows. It does not depend on the machine, since the order of the batches depends on it."""
     row_bytes = 4 * source.layout.columns
-    for_contexts = min(
-        WINDOW_CONTEXTS * getattr(source, "rows_per_context", 0), MOST_WINDOW_BYTES // row_bytes
-    )
+    most = MOST_WINDOW_BYTES * min(source.layout.sources, 4) // row_bytes
+    for_contexts = min(WINDOW_CONTEXTS * getattr(source, "rows_per_context", 0), most)
     return max(min(WINDOW_BYTES // row_bytes, WINDOW_ROWS), for_contexts)
 
 
@@ -74,7 +73,7 @@ class Batches:
         self.window_rows = min(window_steps, steps - first.step) * batch_size
         self._window = torch.empty(self.window_rows, columns, device=device)
         self.on_fill: Callable[[int, int], None] = lambda _filled, _wanted: None
-        self._filled = 0
+        self._filled, self.next_chunk = 0, -1  # the latter while a window is being filled
         self.start: Cursor | None = None  # of the window that is held
         self.end = first
         self._chunks: Iterator[Chunk] | None = None
@@ -98,29 +97,35 @@ class Batches:
 
     def read(self, cursor: Cursor, step: int) -> Iterator[Tensor]:
         """Batches from `step` on. `cursor` is a value that `start` had at or before that step."""
-        return (raw(x, self.whitener) for x in self.read_as_kept(cursor, step))
+        return (raw(x, self.whitener) for x in self.read_as_kept(cursor, step) if x is not None)
 
-    def read_as_kept(self, cursor: Cursor, step: int) -> Iterator[Tensor]:
-        """The same, but still whitened by `whitener`, which training undoes as it whitens."""
+    def read_as_kept(self, cursor: Cursor, step: int, stop: int = sys.maxsize) -> Iterator[Tensor | None]:
+        """The same up to step `stop`, but still whitened by `whitener`, which training undoes as it whitens.
+
+        None comes before each chunk is fetched, for `in_turns`.
+        """
         while cursor.step < self.steps:
             if cursor != self.start:
-                self._fill(cursor)
+                yield from self._fill(cursor)
             order = torch.from_numpy(
                 np.random.default_rng([self.seed, cursor.step]).permutation(self._filled)
             )
             order = order.to(self._window.device)
-            for i in range(max(step - cursor.step, 0), self.end.step - cursor.step):
+            for i in range(max(step - cursor.step, 0), min(self.end.step, stop) - cursor.step):
                 yield self._window.index_select(0, order[i * self.batch_size : (i + 1) * self.batch_size])
-            if self._filled < self.window_rows:
+            if self._filled < self.window_rows or self.end.step >= stop:
                 return
             cursor = self.end
 
-    def _fill(self, start: Cursor) -> None:
+    def _fill(self, start: Cursor) -> Iterator[None]:
         if self._chunks is None or start != self.end:
             self._chunks, self._begun = self._stream(start.chunk, self._window.device), None
         wanted = min(self.window_rows, (self.steps - start.step) * self.batch_size)
         at, self._filled, self.start = start, 0, None
         while self._filled < wanted:
+            if self._begun is None:
+                self.next_chunk = at.chunk
+                yield None
             if self._begun is None and (begun := next(self._chunks, None)) is not None:
                 self._begun = begun
                 if begun.epoch and at.distinct is None:
@@ -136,3 +141,20 @@ class Batches:
                 at, self._begun = replace(at, chunk=at.chunk + 1, row=0), None
             self.on_fill(self._filled, wanted)
         self.start, self.end = start, replace(at, step=start.step + self._filled // self.batch_size)
+
+
+def in_turns(readers: dict[Batches, Iterator[Tensor | None]]) -> Iterator[tuple[Batches, Tensor]]:
+    """The batches of several layers. The one that is furthest back in the text always fetches next.
+
+    So all ask for a chunk in turn, and share the model's pass over it. Each gets what it would get alone.
+    """
+    readers = dict(readers)
+    for batches in readers:
+        batches.next_chunk = -1
+    while readers:
+        for x in readers[batches := min(readers, key=lambda each: each.next_chunk)]:
+            if x is None:
+                break
+            yield batches, x
+        else:
+            del readers[batches]

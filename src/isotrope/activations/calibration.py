@@ -12,7 +12,7 @@ from isotrope.activations.exclusion import Exclusion
 from isotrope.activations.hooked_model import HookedModel
 from isotrope.activations.mixed_precision import FLOAT32, Precision
 from isotrope.text.padding import lengths, typical_count
-from isotrope.whitening import Moments, Whitener
+from isotrope.whitening import Moments, RowWhitener, Whitener, by_span, side_by_side
 
 # The promise is 3%. The rest is a margin for text unlike the sample.
 ERROR_LIMIT = 0.027
@@ -39,12 +39,18 @@ class Calibration:
         return next(coding for coding, _ in self.codings if not coding.whitener)
 
 
-def whitened_error(x: Tensor, exact: Tensor, whitener: Whitener) -> float:
+def whitened_error(x: Tensor, exact: Tensor, whitener: RowWhitener) -> float:
+    """The median over rows, in the span where that is worst."""
+    pairs = zip(by_span(whitener, x), by_span(whitener, exact), strict=True)
+    return max(_median_error(found, right, own) for (own, found), (_, right) in pairs)
+
+
+def _median_error(x: Tensor, exact: Tensor, whitener: Whitener) -> float:
     matrix, errors = whitener.matrix.T.to(exact), []
     for rows, right in zip(x.split(ROWS_AT_ONCE), exact.split(ROWS_AT_ONCE), strict=True):
         wrong = (rows.float() - right) @ matrix
         errors.append(wrong.norm(dim=1) / whitener.whiten(right).norm(dim=1))
-    return float(torch.cat(errors).median())
+    return float(torch.cat(errors).median().nan_to_num(math.inf))
 
 
 def calibrate(
@@ -53,16 +59,19 @@ def calibrate(
     """Finds the first precision of `ladder` that suffices. None rules out all 16-bit numbers."""
     hooked.use(FLOAT32)
     layout, special = hooked.layout, tuple(sorted(set(hooked.files.vocabulary.special)))
-    wanted = 1.1 * max(SAMPLE_TOKENS, TOKENS_PER_DIMENSION * layout.columns)
+    wanted = 1.1 * max(SAMPLE_TOKENS, TOKENS_PER_DIMENSION * layout.widest_span)
     tokens = contexts[: math.ceil(wanted / typical_count(contexts, hooked.files.vocabulary.padding))]
     exact, ids = hooked.read_rows(tokens), tokens[hooked.unpadded(tokens)].to(hooked.device)
-    exclusion = Exclusion.calibrated(layout.targets(exact), ids, special, max_norm_ratio)
+    exclusion = Exclusion.calibrated(layout.targets(exact), ids, special, max_norm_ratio, layout.sources)
     kept, _ = exclusion.apply(exact, ids, layout)
     exact = exact[kept]
-    median = float(layout.targets(exact).norm(dim=1).median())
-    if ladder is None or len(exact) < 2 * layout.columns or (exact == exact[0]).all():
+    median = float(exclusion.in_units(layout.targets(exact)).norm(dim=1).median())
+    is_constant = any((exact[:, span.columns] == exact[:1, span.columns]).all() for span in layout.spans)
+    if ladder is None or len(exact) < 2 * layout.widest_span or is_constant:
         return Calibration(exclusion, median, FLOAT32.name, 0.0, [(Coding(torch.float32), 0.0)])
-    whitener = Whitener.pca(Moments.of(exact.split(ROWS_AT_ONCE)))
+    whitener = side_by_side(
+        Whitener.pca(Moments.of(exact[:, span.columns].split(ROWS_AT_ONCE))) for span in layout.spans
+    )
     for precision in [*ladder, FLOAT32]:
         hooked.use(precision)
         x = exact if precision is FLOAT32 else hooked.read_rows(tokens)[kept]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from isotrope.whitening import Whitener
+from isotrope.whitening import RowWhitener, side_by_side
 
 SCALE_BYTES = 4
 
@@ -18,11 +18,11 @@ class Coding(NamedTuple):
     """
 
     dtype: torch.dtype
-    whitener: Whitener | None = None
+    whitener: RowWhitener | None = None
 
     @classmethod
-    def in_bytes(cls, pca: Whitener) -> "Coding":
-        return cls(torch.int8, pca.invertible())
+    def in_bytes(cls, pca: RowWhitener) -> "Coding":
+        return cls(torch.int8, side_by_side(each.invertible() for each in pca.parts))
 
     def row_bytes(self, columns: int) -> int:
         return columns * self.dtype.itemsize + SCALE_BYTES * (self.dtype == torch.int8)
@@ -61,5 +61,5 @@ def as_float32(values: Tensor, scale: Tensor | float = 1.0) -> Tensor:
     )
 
 
-def raw(rows: Tensor, whitener: Whitener | None) -> Tensor:
+def raw(rows: Tensor, whitener: RowWhitener | None) -> Tensor:
     return whitener.dewhiten(rows) if whitener else rows

@@ -1,7 +1,7 @@
 """The one rule for which tokens whitening, training and evaluation leave out."""
 
 import math
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import asdict, astuple, dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -37,18 +37,44 @@ class TokenCounts:
 class Exclusion:
     special_ids: tuple[int, ...] = ()
     max_norm: float | None = None
+    # With several targets: the median norm of each, in which it is measured, since layers differ in scale.
+    norm_units: tuple[float, ...] = ()
 
     @classmethod
     def calibrated(
-        cls, x: Tensor, tokens: Tensor | None, special_ids: tuple[int, ...], ratio: float | None
+        cls,
+        x: Tensor,
+        tokens: Tensor | None,
+        special_ids: tuple[int, ...],
+        ratio: float | None,
+        sources: int = 1,
     ) -> Self:
         """Fix the limit on a sample of targets, so that it does not vary by batch. `ratio` is the option."""
         ordinary, _ = cls(special_ids).apply(x, tokens)
         if not ordinary.any():
             raise InputError("the data holds nothing but padding and special tokens")
+        medians = _norms(x[ordinary].unflatten(1, (sources, -1))).median(0).values.clamp_min(1e-12)
+        rule = cls(special_ids, None, tuple(medians.tolist()) if sources > 1 else ())
+        x = rule.in_units(x[ordinary])
         if ratio is None:
-            return cls(special_ids, _sink_limit(x[ordinary], from_model=tokens is not None))
-        return cls(special_ids, ratio * float(_norms(x[ordinary]).median()) if math.isfinite(ratio) else None)
+            return replace(rule, max_norm=_sink_limit(x, from_model=tokens is not None))
+        return replace(rule, max_norm=ratio * float(_norms(x).median())) if math.isfinite(ratio) else rule
+
+    @classmethod
+    def from_stored(cls, saved: dict[str, Any]) -> Self:
+        return cls(tuple(saved["special_ids"]), saved["max_norm"], tuple(saved.get("norm_units", ())))
+
+    def at_most(self, limit: float) -> Self:
+        """With the lower of two limits on norms."""
+        limit = min(limit, self.max_norm or math.inf)
+        return replace(self, max_norm=limit if math.isfinite(limit) else None)
+
+    def in_units(self, targets: Tensor) -> Tensor:
+        """Their norms are what `max_norm` limits."""
+        if not (count := len(self.norm_units)):
+            return targets
+        units = targets.new_tensor(self.norm_units)[:, None] * count**0.5
+        return (targets.unflatten(-1, (count, -1)) / units).flatten(-2)
 
     def apply(
         self, x: Tensor, tokens: Tensor | None = None, layout: Layout | None = None
@@ -58,8 +84,8 @@ class Exclusion:
         if not norms.isfinite().all():
             raise InputError("the activations hold NaN or infinite values, or values too large to square")
         # A module's input is usually normalised, so only the norm of what is predicted counts.
-        if layout and layout.transcodes:
-            norms = _norms(layout.targets(x))
+        if layout and len(layout.spans) > 1:
+            norms = _norms(self.in_units(layout.targets(x)))
         special = norms == 0 if tokens is None else is_special(tokens, self.special_ids)
         high = (norms > (self.max_norm or math.inf)) & ~special
         kept = ~(special | high)
@@ -67,7 +93,7 @@ class Exclusion:
 
     def stored(self, layout: Layout) -> dict[str, Any]:
         """As stores and SAEs keep it."""
-        return asdict(self) | {"input_columns": layout.predicts[0].start}
+        return asdict(self) | layout.stored()
 
 
 def _sink_limit(rows: Tensor, from_model: bool) -> float:

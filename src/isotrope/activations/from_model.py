@@ -3,19 +3,19 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from isotrope.activations.calibration import calibrate
-from isotrope.activations.hook_points import HookPoint
 from isotrope.activations.hooked_model import HookedModel
+from isotrope.activations.joint_model import hooked_at, model_files
 from isotrope.activations.mixed_precision import PRECISIONS, Precision, reduced_precisions
 from isotrope.activations.models import ModelFiles, model_identity
-from isotrope.activations.prefetch import depth_for, prefetched
-from isotrope.activations.source import Chunk, Origins, Provenance
+from isotrope.activations.source import Chunk, Origins, Provenance, Source
+from isotrope.activations.token_chunks import TokenChunks
 from isotrope.activations.version_1 import layer_in_version_1
 from isotrope.config import ModelOptions, SourceOptions
 from isotrope.devices import fast_dtype, use_device
@@ -23,18 +23,24 @@ from isotrope.errors import InputError
 from isotrope.fingerprints import fingerprint
 from isotrope.paths import expanded
 from isotrope.progress import note
-from isotrope.resources import check_memory
+from isotrope.resources import check_memory, memory_of
 from isotrope.text.chats import ChatOptions
 from isotrope.text.contexts import Contexts
 from isotrope.text.documents import Documents
 from isotrope.text.padding import token_ids, typical_count
 from isotrope.text.version_1 import ContextsV1, DocumentsV1, VocabularyV1
-from isotrope.whitening import Whitener
+from isotrope.whitening import RowWhitener
 from isotrope.world import world
 
 DEFAULT_CONTEXT, CHAT_CONTEXT = 128, 2048
 # The same on every device, so that a job can resume on another.
 CHUNK_TOKENS = 16_384
+# By default, no more of the held-out activations of several layers or models are scored than this.
+JOINT_HELD_OUT_BYTES = 2**30
+# Of the memory, for the held-out activations of layers that are read together.
+HELD_OUT_SHARE = 0.25
+
+Options = TypeVar("Options", bound=SourceOptions)
 
 
 def documents_of(options: ModelOptions) -> Documents:
@@ -45,6 +51,8 @@ def documents_of(options: ModelOptions) -> Documents:
 def text_identity(options: ModelOptions) -> dict[str, Any]:
     """The model and the data, by content where they are local."""
     identity = {"model": model_identity(options.model or ""), "data": documents_of(options).identity()}
+    if options.second_model:
+        identity["second_model"] = model_identity(options.second_model)
     if (template := expanded(options.chat_template or "")).exists() and options.chat_template:
         files = (
             [template]
@@ -70,8 +78,20 @@ def contexts_of(
     return kind(documents, files.vocabulary, length, held_out_tokens, options.seed, for_chats)
 
 
-def _layer(files: ModelFiles, options: SourceOptions) -> int | str:
-    layer = options.layer or 0
+def with_layers_listed(options: Options) -> Options:
+    """In the place of 'all'. Those of one dictionary come in the model's order."""
+    if options.model and options.reads_every_layer:
+        layers: Any = list(range(ModelFiles(options.model, options.revision).depth))
+    elif isinstance(options.layer, tuple) and options.is_joint:
+        layers = list(dict.fromkeys(options.layer))
+        layers = sorted(layers) if all(isinstance(each, int) for each in layers) else layers
+    else:
+        return options
+    return options.of(options, {"layer": layers})
+
+
+def _layer(files: ModelFiles, options: SourceOptions) -> Any:
+    layer: Any = options.layer or 0
     return layer_in_version_1(files, layer, options.transcode) if options.data_version == 1 else layer
 
 
@@ -94,22 +114,28 @@ def open_model_and_text(options: SourceOptions) -> tuple[HookedModel, Contexts]:
         raise InputError("give --model and --layer")
     if options.input_layer is not None and not options.transcode:
         raise InputError("--input-layer is for a transcoder; add --transcode")
-    documents = documents_of(options)
-    files = ModelFiles(options.model, options.revision, ChatOptions(options.chat_template, options.roles))
+    if options.is_joint and not isinstance(options.layer, tuple) and not options.second:
+        wanted = "several layers, or two models" if options.crosscode else "several layers"
+        raise InputError(f"{options.changed('crosscode', 'cross_layer')[0]} needs {wanted}")
+    documents, chat = documents_of(options), ChatOptions(options.chat_template, options.roles)
+    files, *_ = models = model_files(options.model, options.revision, chat, options.second)
     if options.data_version == 1:
         files.vocabulary = VocabularyV1(files.tokenizer, files.vocabulary.size, files.config)
     device = use_device(options.device)
-    hooked = HookedModel(files, _layer(files, options), device, options.transcode, options.input_layer)
+    hooked = hooked_at(models, _layer(files, options), device, options.transcode, options.input_layer)
     # At most a tenth of the text is held out, and a token takes at least a byte.
     most = sum(file.stat().st_size for file in documents.files) // 10 or options.held_out_tokens
     d = files.skeleton.get_input_embeddings().weight.shape[1]
+    d *= len(hooked.parts) if options.changed("held_out_tokens") else 1
     check_memory(torch.device("cpu"), 8 * d * min(options.held_out_tokens, most), "--held-out-tokens")
+    for part in hooked.parts:
+        part.files.check_context(options.context or 0)
     return hooked, contexts_of(files, options, options.held_out_tokens)
 
 
 class ModelSource:
     size: int | None = None
-    chunk_whitener: Whitener | None = None
+    chunk_whitener: RowWhitener | None = None
     keeps_origins = False
 
     def __init__(
@@ -122,7 +148,7 @@ class ModelSource:
         self.hooked, self.contexts = opened or open_model_and_text(options)
         documents, length = self.contexts.documents, self.contexts.length
         # Shuffled, so that its first rows are a fair sample.
-        _check_conversations(self.contexts, options)
+        _check_conversations(self.contexts, options, self.hooked)
         held_out = self.contexts.held_out()
         order = np.random.default_rng(options.seed if options.data_version == 1 else 0)
         self._held_out = held_out.rows(order.permutation(len(held_out.tokens)))
@@ -139,11 +165,10 @@ class ModelSource:
         self.exclusion = self.hooked.exclusion = self.calibration.exclusion
         self.layout = self.hooked.layout
         self.provenance = Provenance(
-            model=self.hooked.files.name,
-            revision=self.hooked.files.revision,
-            pins_revision=bool(options.revision and self.hooked.files.revision),
-            model_content=self.hooked.files.content,
-            **_names(self.hooked.points),
+            **_origin(self.hooked.files, options.revision),
+            second=_origin(self.hooked.parts[1].files, options.second_revision) if options.second else None,
+            blocks=self.hooked.files.depth,
+            **_names(self.hooked),
             context=length,
             data=documents.short_name,
             data_version=options.data_version,
@@ -155,19 +180,16 @@ class ModelSource:
         # For the shuffle window, which format version 1 sized without regard to this.
         typical = typical_count(self.held_out_contexts(), self.hooked.files.vocabulary.padding)
         self.rows_per_context = 0 if options.data_version == 1 else typical
-        self.chunk_rows = max(CHUNK_TOKENS // length, 1) * length
+        self.chunk_rows = max(CHUNK_TOKENS // min(self.layout.sources, 4) // length, 1) * length
+        self.text = TokenChunks(self.contexts, self.chunk_rows)
+        if self.layout.is_joint and not options.changed("held_out_tokens"):
+            most = JOINT_HELD_OUT_BYTES // (4 * self.layout.columns * typical)
+            self._held_out = self._held_out.rows(np.arange(len(self._held_out.tokens))[: max(most, 16)])
 
     def chunks(
         self, start: int, stride: int, device: torch.device, epochs: int | None = None
     ) -> Iterator[Chunk]:
-        own = itertools.islice(self._token_chunks(epochs), start, None, stride)
-        return itertools.starmap(self._chunk, prefetched(own, depth_for(device, 32), device))
-
-    def _token_chunks(self, epochs: int | None) -> Iterator[tuple[Tensor, int]]:
-        for epoch in itertools.islice(itertools.count(), epochs):
-            rows = self.contexts.training_with_documents(epoch)
-            while group := self.contexts.first_rows(rows, self.chunk_rows):
-                yield torch.from_numpy(np.stack(group, 1)), epoch
+        return itertools.starmap(self._chunk, self.text.read(start, stride, device, epochs))
 
     def _chunk(self, packed: Tensor, epoch: int) -> Chunk:
         tokens, documents = packed
@@ -208,18 +230,54 @@ class ModelSource:
         return torch.cat(list(self.held_out_chunks()))
 
 
-def _names(points: list[HookPoint]) -> dict[str, Any]:
-    """SAELens knows a model by TransformerLens's hook names or by its modules' outputs, never both."""
-    has_hook_names = all(point.hook for point in points)
-    names = [(point.name, point.hook_name if has_hook_names else point.output_name) for point in points]
-    keys = ("module", "hook_name"), ("input_module", "input_hook_name")
+def share_passes(sources: Sequence[Source]) -> None:
+    """Of the layers that were opened side by side, only these are read from now on."""
+    if layers := [each.hooked for each in sources if isinstance(each, ModelSource)]:
+        layers[0].read_with(layers[1:])
+
+
+def held_out_side_by_side(sources: Sequence[Source]) -> Iterator[Tensor]:
+    """Layers of one model share its pass, as many at a time as memory allows."""
+    if not (layers := [each for each in sources if isinstance(each, ModelSource)]):
+        yield from (each.held_out() for each in sources)
+        return
+    size = 4 * max(each.layout.columns for each in layers) * layers[0].held_out_contexts().numel()
+    at_once = max(int(HELD_OUT_SHARE * memory_of(torch.device("cpu")) // size), 1)
+    for start in range(0, len(layers), at_once):
+        share_passes(together := layers[start : start + at_once])
+        chunks = list(zip(*zip(*(each.held_out_chunks() for each in together), strict=True), strict=True))
+        while chunks:
+            yield torch.cat(chunks.pop(0))
+
+
+def _origin(files: ModelFiles, revision: str | None) -> dict[str, Any]:
+    pins = bool(revision and files.revision)
     return {
-        key: name for pair in zip(keys, names[::-1], strict=False) for key, name in zip(*pair, strict=True)
+        "model": files.name,
+        "revision": files.revision,
+        "pins_revision": pins,
+        "model_content": files.content,
     }
 
 
-def _check_conversations(contexts: Contexts, options: SourceOptions) -> None:
-    name = contexts.documents.name
+def _names(hooked: HookedModel) -> dict[str, Any]:
+    """SAELens knows a model by TransformerLens's hook names or by its modules' outputs, never both."""
+    has_hook_names, names = all(point.hook for point in hooked.points), dict[str, list[str]]()
+    for part in hooked.parts:
+        for prefix, point in zip(("", "input_"), reversed(part.points), strict=False):
+            names.setdefault(f"{prefix}module", []).append(point.name)
+            hook_name = point.hook_name if has_hook_names else point.output_name
+            names.setdefault(f"{prefix}hook_name", []).append(hook_name)
+    return {key: each if len(each) > 1 else each[0] for key, each in names.items()}
+
+
+def _check_conversations(contexts: Contexts, options: SourceOptions, hooked: HookedModel) -> None:
+    name, last = contexts.documents.name, hooked.parts[-1].files
+    if options.second and contexts.roles and not contexts.vocabulary.chats.is_read_alike_by(last.tokenizer):
+        raise InputError(
+            f"{hooked.files.name} and {last.name} turn the chat template's markers into different tokens; "
+            "name the chat model first, or give plain text"
+        )
     if not contexts.roles and (unused := options.changed("chat_template", "roles")):
         raise InputError(f"{unused[0]} is for conversations, and {name} has no column 'messages'")
     if unknown := set(options.roles) - contexts.roles:
@@ -242,5 +300,8 @@ def sources_side_by_side(layers: Sequence[SourceOptions]) -> list[ModelSource]:
             for each, own in zip(layers, hooked_models, strict=True)
         ]
         if len({source.calibration.precision for source in sources}) == 1 or not ladder:
-            return sources
+            break
         ladder = ladder[1:]
+    for source in sources:
+        source.text = sources[0].text
+    return sources

@@ -94,6 +94,8 @@ def locate_spans(
         return [point]
     if isinstance(layer, int) or (point.hook == MLP_IN and input_layer is None):
         point = HookPoint(None, point.block, hook=MLP_OUT)
+    if input_layer in (*HOOKS, NORMALISED) and point.block is not None:
+        input_layer = f"blocks.{point.block}.{input_layer}"
     if input_layer is not None:
         return [locate(model, input_layer), point]
     if point.hook in (MLP_OUT, ATTN_OUT):

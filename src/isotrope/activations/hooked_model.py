@@ -1,6 +1,7 @@
 """A model that is read and written at a hook point. Every command goes through it."""
 
 import copy
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import cached_property, partial
 from typing import Any, Self
@@ -62,6 +63,14 @@ class HookedModel:
         self._all.append(other)
         return other
 
+    def read_with(self, others: Sequence["HookedModel"] = ()) -> None:
+        """From now on, only these of the layers `beside` it share its passes."""
+        together = [self, *others]
+        for each in together:
+            each._all = together
+        self._unclaimed.clear()
+        self.use(self.precision)
+
     @cached_property
     def points(self) -> list[HookPoint]:
         """One for each span of a row."""
@@ -71,6 +80,19 @@ class HookedModel:
     def point(self) -> HookPoint:
         """The one that is predicted and written."""
         return self.points[-1]
+
+    @property
+    def parts(self) -> list["HookedModel"]:
+        """One for each layer or model that is predicted."""
+        return [self]
+
+    @property
+    def name(self) -> str:
+        return ", ".join(dict.fromkeys(part.point.name for part in self.parts))
+
+    def memory_needed(self) -> int:
+        """For what is loaded."""
+        return sum(each.memory_needed(each.blocks) for each in {part.weights for part in self.parts})
 
     def proven(self, point: HookPoint) -> HookPoint:
         if point.block is None or point.hook == RESID_POST:
@@ -149,6 +171,7 @@ class HookedModel:
         kind, content = (self.precision, tokens.shape), tokens.numpy().tobytes()
         seen, waiting = self._unclaimed.pop(kind, (None, {}))
         if seen != content or own not in waiting:
+            waiting.clear()
             waiting = dict(enumerate(self._read_all(tokens)))
         x = waiting.pop(own)
         if waiting:

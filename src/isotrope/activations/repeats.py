@@ -59,6 +59,7 @@ class Rounds:
 class Room(NamedTuple):
     memory: float = 0  # bytes, on the host
     disk: float = 0
+    layers: int = 1  # that keep their activations at the same time
 
 
 class _Kept(NamedTuple):
@@ -82,7 +83,8 @@ class Repeats:
         self.source, self.rounds, self.coding = source, rounds, coding
         self.rows = rounds.chunks * source.chunk_rows
         self._folder = nearest_existing(folder)
-        world().each(partial(self._make_room, taken, self.rows * coding.row_bytes(source.layout.columns)))
+        size = taken.layers * self.rows * coding.row_bytes(source.layout.columns)
+        world().each(partial(self._make_room, taken, size))
         self._kept: dict[int, _Kept] = {}
         self._round: int | None = None
         self._fresh: Iterator[Chunk] = iter(())

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -11,9 +12,13 @@ from torch import Tensor
 
 from isotrope.activations.exclusion import Exclusion, TokenCounts
 from isotrope.layout import Layout
+from isotrope.paths import whereabouts
 from isotrope.text.held_out import TrainedOn
-from isotrope.whitening import Whitener
+from isotrope.whitening import RowWhitener
 from isotrope.world import world
+
+# A crosscoder or a cross-layer transcoder has one for each layer or model.
+Place = str | list[str] | None
 
 
 @dataclass(frozen=True)
@@ -24,20 +29,27 @@ class Provenance:
     revision: str | None = None
     pins_revision: bool = False  # whether the user chose it
     model_content: str | None = None
-    module: str | None = None
-    hook_name: str | None = None
+    module: Place = None
+    hook_name: Place = None
     context: int | None = None
     data: str | None = None
     precision: str | None = None
     precision_error: float | None = None
     # For a transcoder, as `module` and `hook_name` are for what it predicts.
-    input_module: str | None = None
-    input_hook_name: str | None = None
+    input_module: Place = None
+    input_hook_name: Place = None
     chat_template: str | None = None
     roles: Sequence[str] = ()
     held_out_rows: int | None = None  # of the user's own arrays
     data_version: int = 2  # as the option
     synthetic: dict[str, Any] | None = None  # the options and seed of data with known features
+    blocks: int | None = None  # how many the model has
+    second: dict[str, Any] | None = None  # the first four fields, for a crosscoder's second model
+
+    def model_folders(self, job: Path) -> dict[str, Any]:
+        """For the record of a job, by which local models are found again."""
+        second = {"second_model_folder": whereabouts(self.second["model"], job)} if self.second else {}
+        return {"model_folder": whereabouts(self.model, job)} | second
 
 
 class Origins(NamedTuple):
@@ -72,9 +84,8 @@ class Source(Protocol):
     exclusion: Exclusion
     size: int | None  # training rows in one pass, if known
     chunk_rows: int = 0  # the usual size of a chunk, if `size` is not known
-    chunk_whitener: Whitener | None = (
-        None  # if `chunks` gives rows that this has whitened, as int8 holds them
-    )
+    # If `chunks` gives rows that this has whitened, as int8 holds them.
+    chunk_whitener: RowWhitener | None = None
 
     def chunks(self, start: int, stride: int, device: torch.device) -> Iterator[Chunk]:
         """Every `stride`th chunk from the `start`th on, epoch after epoch. A chunk is the same each time."""

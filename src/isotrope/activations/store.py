@@ -20,7 +20,7 @@ from isotrope.paths import expanded, found_again
 from isotrope.storage import digest, entries_of
 from isotrope.tensor_files import read_notes, read_tensors, tensor_names, write_tensors
 from isotrope.text.held_out import read_document_keys
-from isotrope.whitening import Whitener
+from isotrope.whitening import RowWhitener, whitener_from
 
 RECORD = "store.json"
 HELD_OUT = "held-out.safetensors"
@@ -36,9 +36,9 @@ def shard_path(folder: Path, number: int) -> Path:
     return folder / f"shard-{number:06d}.safetensors"
 
 
-def whitener_of(folder: Path, record: dict[str, Any]) -> Whitener | None:
+def whitener_of(folder: Path, record: dict[str, Any]) -> RowWhitener | None:
     """Of a store in int8."""
-    return Whitener.from_tensors(read_tensors(folder / CODING)) if record.get("dtype") == "int8" else None
+    return whitener_from(read_tensors(folder / CODING)) if record.get("dtype") == "int8" else None
 
 
 def write_shard(path: Path, rows: Tensor, coding: Coding, **others: Tensor) -> None:
@@ -59,14 +59,16 @@ class Store(Source):
         with entries_of(folder / RECORD):
             model = found_again(record.get("model_folder", ()), folder) or record["provenance"]["model"]
             moved = {"model": model, "data_version": record["settings"]["data_version"]}
+            if second := found_again(record.get("second_model_folder", ()), folder):
+                moved["second"] = record["provenance"]["second"] | {"model": second}
             self.provenance = Provenance(**record["provenance"] | moved)
             rule = record["exclusion"]
-            self.exclusion = Exclusion(tuple(rule["special_ids"]), rule["max_norm"])
+            self.exclusion = Exclusion.from_stored(rule)
             self.counts, self.options = TokenCounts(**record["counts"]), {**record["config"]}
             self._shards = [shard_path(folder, number) for number in range(record["shards"])]
             self.chunk_whitener = whitener_of(folder, record)
             self.blocks = Blocks([on_disk(path, self.chunk_whitener) for path in self._shards])
-            self.layout = Layout.of(self.blocks.d, rule.get("input_columns", 0))
+            self.layout = Layout.from_stored(self.blocks.d, rule)
         self._held_out = on_disk(folder / HELD_OUT)
         self.size: int | None = self.blocks.rows
 

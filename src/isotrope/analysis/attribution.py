@@ -108,6 +108,8 @@ def attribute(
             "call model.float(), or give the model's name, which takes no more memory than its checkpoint"
         )
     (sae,), hooked = open_with_model([(name_of(sae), sae)], config, loaded)
+    if sae.layout.is_joint:
+        raise InputError(f"attribute takes an SAE or a transcoder, not {sae.layout.kind}")
     is_one_list = not isinstance(text, str) and not (
         isinstance(text, list) and text and isinstance(text[0], dict)
     )

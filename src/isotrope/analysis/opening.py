@@ -12,6 +12,7 @@ from torch import nn
 from isotrope.activations.calibration import calibrate
 from isotrope.activations.exclusion import Exclusion
 from isotrope.activations.hooked_model import HookedModel
+from isotrope.activations.joint_model import hooked_at
 from isotrope.activations.models import LoadedFiles
 from isotrope.commands.given import Given, opened
 from isotrope.config import UseOptions
@@ -79,7 +80,7 @@ def open_with_model(
 
 def _on_device(given: Given, device: torch.device, kernels: str) -> SAE:
     """Without a copy where none is needed, since an SAE may take gigabytes."""
-    as_it_is = isinstance(given, SAE) and (given.device, given.W_enc.dtype, given.kernels) == (
+    as_it_is = isinstance(given, SAE) and (given.device, given.dtype, given.kernels) == (
         device,
         torch.float32,
         kernels,
@@ -89,12 +90,15 @@ def _on_device(given: Given, device: torch.device, kernels: str) -> SAE:
 
 def _hooked_as_it_is(target: EvalTarget, device: torch.device, loaded: Loaded) -> HookedModel:
     files = LoadedFiles(loaded.model, loaded.tokenizer, target.chat)
-    hooked = HookedModel(files, target.layer, device, target.transcodes, target.input_layer)
-    special, limit = tuple(files.vocabulary.special), target.max_norm
-    if target.max_norm_ratio != math.inf:
-        measured = calibrate(hooked, sample_contexts(files)[:32], target.max_norm_ratio, None)
-        limit = min(limit, measured.exclusion.max_norm or math.inf)
-    hooked.exclusion = Exclusion(special, limit if math.isfinite(limit) else None)
+    if target.second:
+        raise InputError(
+            "a crosscoder of two models loads them itself; give their names, or leave model= out"
+        )
+    hooked = hooked_at([files], target.layer, device, target.transcodes, target.input_layer)
+    rule = Exclusion(tuple(files.vocabulary.special))
+    if target.max_norm_ratio != math.inf or len(hooked.parts) > 1:
+        rule = calibrate(hooked, sample_contexts(files)[:32], target.max_norm_ratio, None).exclusion
+    hooked.exclusion = rule.at_most(target.max_norm)
     return hooked
 
 

@@ -22,6 +22,7 @@ from isotrope.analysis.relations import moved_tokens, nearest
 from isotrope.analysis.spelling import Speller
 from isotrope.commands.given import Given
 from isotrope.config import ProfileConfig
+from isotrope.config.base import as_tuple
 from isotrope.errors import InputError
 from isotrope.evaluation.stored import check_origin
 from isotrope.evaluation.target import check_layout
@@ -48,6 +49,11 @@ class Context(NamedTuple):
         return self.tokens[self.values.index(max(self.values))]
 
 
+def _strongest_tokens(contexts: list[Context]) -> list[str]:
+    """Each context's, once each."""
+    return list(dict.fromkeys(filter(None, (context.strongest for context in contexts))))
+
+
 @dataclass(repr=False)
 class LatentProfile(Shown):
     latent: int
@@ -65,8 +71,7 @@ class LatentProfile(Shown):
 
     @property
     def fires_on(self) -> list[str]:
-        """The strongest token of each top context, once each."""
-        return list(dict.fromkeys(filter(None, (context.strongest for context in self.top))))
+        return _strongest_tokens(self.top)
 
     def _parts(self) -> Iterable[Any]:
         yield f"Latent {self.latent} fires on {self.rate:.3%} of tokens."
@@ -89,6 +94,7 @@ class Profiles(Shown, Mapping[int, LatentProfile]):
 
     def __init__(self, seen: Observations, hooked: HookedModel, speller: Speller) -> None:
         self.seen, self.tokens, self._hooked, self.speller = seen, seen.tokens_seen, hooked, speller
+        self.neighbours = NEIGHBOURS  # Finding them takes time in the square of the width.
 
     def __len__(self) -> int:
         return len(self.seen.latents)
@@ -111,9 +117,9 @@ class Profiles(Shown, Mapping[int, LatentProfile]):
         return torch.where(self.seen.row_of >= 0, values[self.seen.row_of], torch.nan).cpu().numpy()
 
     @cached_property
-    def _relations(self) -> Any:
+    def _moved(self) -> Any:
         rows, model = (
-            self.seen.sae.W_dec[list(self.seen.latents)],
+            self.seen.sae.directions[list(self.seen.latents)],
             self._hooked.weights.holding((), head=True),
         )
         # Only what is added to the residual stream reaches the unembedding as it is.
@@ -122,7 +128,14 @@ class Profiles(Shown, Mapping[int, LatentProfile]):
             if self._hooked.point.hook not in _NOT_IN_STREAM
             else None
         )
-        return moved or [([[]] * len(rows),) * 2] * 2, nearest(rows, self.seen.sae.W_dec, NEIGHBOURS + 1)
+        return moved or [([[]] * len(rows),) * 2] * 2
+
+    @cached_property
+    def _nearest(self) -> Any:
+        if not self.neighbours:
+            return ([[]] * len(self),) * 2
+        directions = self.seen.sae.directions
+        return nearest(directions[list(self.seen.latents)], directions, self.neighbours + 1)
 
     def contexts(self, examples: Examples, latent: int) -> list[Context]:
         """By falling priority."""
@@ -138,11 +151,14 @@ class Profiles(Shown, Mapping[int, LatentProfile]):
                 found.append(Context(*self.speller.joined(ids[own], values[own]), *place))
         return found
 
+    def fires_on(self, latent: int) -> list[str]:
+        return _strongest_tokens(self.contexts(self.seen.top, latent))
+
     def __getitem__(self, latent: int) -> LatentProfile:
         seen, latent = self.seen, int(latent)
         if not 0 <= latent < seen.sae.width or (row := int(seen.row_of[latent])) < 0:
             raise KeyError(f"latent {latent} is not among those profiled")
-        counts, (moved, (neighbours, cosines)) = seen.histogram[row].tolist(), self._relations
+        counts, moved, (neighbours, cosines) = seen.histogram[row].tolist(), self._moved, self._nearest
         used = [i for i, count in enumerate(counts) if count] or [0]
         edges = [(seen.first_edge or 0) * 2 ** (i / BINS_PER_OCTAVE) for i in range(used[0], used[-1] + 2)]
         promotes, suppresses = (
@@ -158,7 +174,7 @@ class Profiles(Shown, Mapping[int, LatentProfile]):
             promotes,
             suppresses,
             [pair for pair in zip(neighbours[row], cosines[row], strict=True) if pair[0] != latent][
-                :NEIGHBOURS
+                : self.neighbours
             ],
         )
 
@@ -194,11 +210,9 @@ def passages_for(
     for sae in saes:
         check_layout(sae, "the SAE", store.layout, str(folder))
         check_origin(sae, "the SAE", store, config.transfer)
-    if not config.transfer and store.provenance.hook_name not in (
-        hooked.point.hook_name,
-        hooked.point.output_name,
-    ):
-        raise InputError(f"{folder} is from {store.provenance.module}, not {hooked.point.name}")
+    stored = as_tuple(store.provenance.hook_name)[-1]
+    if not config.transfer and stored not in (hooked.point.hook_name, hooked.point.output_name):
+        raise InputError(f"{folder} is from {store.provenance.module}, not {hooked.name}")
     return passages.from_store(store, config.tokens, hooked.device)
 
 

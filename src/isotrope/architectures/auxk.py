@@ -9,6 +9,7 @@ from isotrope.architectures.backward import StepOutput, backward
 from isotrope.architectures.batch import Batch, Latents, firing_counts
 from isotrope.architectures.parameters import Gradients
 from isotrope.kernels import RowGradient
+from isotrope.kernels.cross_layer import decoder_block
 from isotrope.recipe import Recipe
 
 
@@ -30,34 +31,49 @@ def _scale(recipe: Recipe, batch: Batch, residual: Tensor) -> Tensor:
 
 
 def add_auxk_gradients(recipe: Recipe, batch: Batch, out: Gradients, output: StepOutput) -> None:
+    """In a cross-layer transcoder, dead latents reconstruct only their own layer."""
     if not len(rows := batch.dead.candidates):
         return
-    backend, candidates = batch.kernels.backend, batch.dead.all_candidates
-
-    def room(name: str, matrix: Tensor) -> Tensor:
-        return backend.scratch(f"auxk {name}", len(rows), matrix.shape[1], torch.float32)
-
-    # The dead latents as an SAE of their own, whose target is the residual.
-    dead = replace(
-        batch.at_density(recipe.aux_k / candidates),
-        target=-output.error,
-        encoder=torch.index_select(batch.encoder, 0, rows, out=room("encoder", batch.encoder)),
-        decoder=torch.index_select(batch.decoder, 0, rows, out=room("decoder", batch.decoder)),
-        b_enc=batch.b_enc[rows].masked_fill(
-            ~batch.dead.are_dead(output.firing.count, len(batch.x)), -torch.inf
-        ),
-        downstream=None,
+    layers, scale = batch.each_layer(), _scale(recipe, batch, output.error)
+    b_enc = batch.b_enc[rows].masked_fill(~batch.dead.are_dead(output.firing.count, len(batch.x)), -torch.inf)
+    width, found = len(layers[0].encoder), []
+    for layer, own in enumerate(layers):
+        own_rows = rows.chunk(len(layers))[layer] - layer * width
+        # The dead latents as an SAE of their own, whose target is the residual.
+        dead = replace(
+            own.at_density(recipe.aux_k / batch.dead.all_candidates),
+            target=-output.error.chunk(len(layers), 1)[layer],
+            encoder=torch.index_select(own.encoder, 0, own_rows, out=_room(own, "encoder", own.encoder)),
+            decoder=torch.index_select(own.decoder, 0, own_rows, out=_room(own, "decoder", own.decoder)),
+            b_enc=b_enc.chunk(len(layers))[layer],
+            downstream=None,
+        )
+        found.append(
+            (own_rows + decoder_block(layer, layer) * width, *_gradients(recipe, dead, scale, layer))
+        )
+    decoder_rows, d_encoder, d_decoder, d_bias = (
+        torch.cat(parts) if len(parts) > 1 else parts[0] for parts in zip(*found, strict=True)
     )
-    if recipe.aux_k >= candidates and dead.kernels.is_dense:
+    out.encoder.extra, out.decoder.extra = (rows, d_encoder), (decoder_rows, d_decoder)
+    out.b_enc.index_add_(0, rows, d_bias)
+
+
+def _gradients(recipe: Recipe, dead: Batch, scale: Tensor, layer: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Of the encoder, the decoder and b_enc."""
+    if recipe.aux_k >= dead.dead.all_candidates and dead.kernels.is_dense:
         code = dead.kernels.local.positive(dead.x, dead.encoder, dead.b_enc)
     else:
         code = dead.kernels.top_k(dead.x, dead.encoder, dead.b_enc, recipe.aux_k)
-    extra = Gradients(
-        RowGradient(lambda: room("d_encoder", dead.encoder)),
-        RowGradient(lambda: room("d_decoder", dead.decoder)),
+    out = Gradients(
+        RowGradient(lambda: _room(dead, f"d_encoder {layer}", dead.encoder)),
+        RowGradient(lambda: _room(dead, f"d_decoder {layer}", dead.decoder)),
         {"b_enc": torch.empty_like(dead.b_enc)},
     )
-    backward(dead, extra, code, scale=_scale(recipe, batch, output.error))
-    out.encoder.extra = rows, backend.materialise(extra.encoder, dead.encoder)
-    out.decoder.extra = rows, backend.materialise(extra.decoder, dead.decoder)
-    out.b_enc.index_add_(0, rows, extra.b_enc)
+    backward(dead, out, code, scale)
+    materialise = dead.kernels.backend.materialise
+    return materialise(out.encoder, dead.encoder), materialise(out.decoder, dead.decoder), out.b_enc
+
+
+def _room(batch: Batch, name: str, matrix: Tensor) -> Tensor:
+    """For the rows of a layer's candidates."""
+    return batch.kernels.backend.scratch(f"auxk {name}", batch.dead.per_layer, matrix.shape[1], torch.float32)

@@ -6,6 +6,7 @@ the skip connection, which the trainer derives from what it returns.
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from isotrope.architectures.batch import Batch
@@ -35,7 +36,7 @@ def through_decoder(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """For scale·mse + mean Σ cost·code: the error, and the gradients at the output and at each entry."""
     kernels, decoder, tokens = batch.kernels, batch.decoder, len(batch.x)
-    cost = decoder.new_zeros(len(decoder)) if cost is None else cost / tokens
+    cost = torch.zeros_like(batch.b_enc) if cost is None else cost / tokens
     if batch.squared_error.weights.ndim == 1 and not batch.downstream:
         weights = batch.squared_error.weights * (2 * scale / tokens)
         error, d_code = kernels.reconstruct(code, decoder, batch.target, weights, cost)

@@ -41,12 +41,14 @@ class Architecture(Activation):
     gradients: Callable[..., Any] | None = None
     # Its parameters of shape [width], as those gradients take them.
     per_latent: ClassVar[tuple[str, ...]] = ()
+    # Whether they hold for a cross-layer transcoder too.
+    cross_layer: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         """A shortcut that a class inherits is right only for the methods that it was written for."""
         methods = {name for name, each in vars(cls).items() if inspect.isfunction(each)}
         stale = ["encode", "saved"] if "activation" in methods else []
-        stale += ["gradients"] if methods else []
+        stale += ["gradients", "cross_layer"] if methods else []
         for name in stale:
             if name not in vars(cls):
                 setattr(cls, name, vars(Architecture)[name])

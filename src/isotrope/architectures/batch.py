@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from isotrope.kernels import SparseCode, autograd
+from isotrope.kernels.cross_layer import CrossLayerKernels, decoder_block
 from isotrope.kernels.dead_latents import DeadLatents
 from isotrope.kernels.matmul import linear
 from isotrope.kernels.sharded import ShardedKernels
@@ -105,6 +106,26 @@ class Batch:
         with torch.no_grad():
             gradient = self.downstream(error.detach())
         return (self.squared_error(error) + (error * gradient).sum()) / 2
+
+    def each_layer(self) -> list[Self]:
+        """Of a cross-layer transcoder: each layer's latents, with what they write to their own layer."""
+        if not isinstance(backend := self.kernels.backend, CrossLayerKernels):
+            return [self]
+        layers, kernels = backend.layers, replace(self.kernels, backend=backend.inner)
+        blocks = self.decoder.split(len(self.encoder) // layers)
+        return [
+            replace(
+                self,
+                x=self.x.chunk(layers, 1)[layer].contiguous(),
+                target=self.target.chunk(layers, 1)[layer],
+                encoder=self.encoder.chunk(layers)[layer],
+                b_enc=self.b_enc.chunk(layers)[layer],
+                decoder=blocks[decoder_block(layer, layer)],
+                squared_error=SquaredError(self.squared_error.weights.chunk(layers)[layer]),
+                kernels=kernels,
+            )
+            for layer in range(layers)
+        ]
 
     def at_density(self, density: float) -> Self:
         """With the faster kernels for a code in which this share of the latents fire."""

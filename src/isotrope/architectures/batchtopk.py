@@ -23,6 +23,7 @@ class BatchTopK(Architecture):
     """It is saved as a JumpReLU SAE, whose threshold is a running mean of the batches' cutoffs."""
 
     name, label = "batchtopk", "BatchTopK"
+    cross_layer = True
     defaults = {"encoder_coupling": 0.6}
     unused_options: ClassVar[tuple[str, ...]] = "prefixes", "bandwidth", *PENALTY_OPTIONS
     cutoff: Tensor  # the least value that the last batch kept
@@ -34,7 +35,7 @@ class BatchTopK(Architecture):
         self.register_buffer("threshold", torch.zeros(()))
 
     def _kept(self, tokens: int) -> int:
-        return max(round((self.recipe.l0 or self.k) * tokens), 1)
+        return max(round((self.recipe.l0 or self.k) * self.recipe.layers * tokens), 1)
 
     def activation(self, pre: Tensor) -> Tensor:
         if not self.training:
@@ -50,7 +51,7 @@ class BatchTopK(Architecture):
         self.start_at(batch, fitted_thresholds(batch, self.k / self.recipe.width))
 
     def start_at(self, batch: Batch, thresholds: Tensor) -> None:
-        self.cutoff.copy_(batch.kernels.total(thresholds.sum()) / self.recipe.width)
+        self.cutoff.copy_(batch.kernels.total(thresholds.sum()) / self.recipe.latents)
 
     def after_step(self, step: int, l0: Tensor) -> None:
         self.threshold.lerp_(self.cutoff, 1 / min(step + 1, self.recipe.threshold_steps))

@@ -21,13 +21,14 @@ class JumpReLU(Penalised):
     """The penalty is on L0. Thresholds learn from the entries within half a bandwidth of them."""
 
     name, label, sparsity = "jumprelu", "JumpReLU", "l0"
+    cross_layer = True
     defaults = {"aux_weight": 0, "penalty_warmup_steps": 0, "encoder_coupling": 0.6}
     unused_options = "prefixes", "threshold_steps", *AUXK_OPTIONS
     per_latent, bias_powers = ("log_threshold",), {"log_threshold": 0.5}
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
-        self.log_threshold = nn.Parameter(torch.full((recipe.width,), math.log(recipe.bandwidth)))
+        self.log_threshold = nn.Parameter(torch.full((recipe.latents,), math.log(recipe.bandwidth)))
 
     def _fires(self, pre: Tensor) -> Tensor:
         """H(pre − θ), with a straight-through estimate of its derivative in θ: a rectangle."""

@@ -11,7 +11,9 @@ def quantiles(batch: Batch, share: float) -> Tensor:
     """For each latent, the value that its projection exceeds on about this share of the tokens."""
     tokens = len(batch.x)
     firing = min(max(round(share * tokens), 2), tokens // 2 + 1)
-    largest = ((rows @ batch.x.T).topk(firing).values for rows in batch.encoder.split(4096))
+    largest = (
+        (rows @ own.x.T).topk(firing).values for own in batch.each_layer() for rows in own.encoder.split(4096)
+    )
     # Between two tokens, so that rounding does not decide whether one fires.
     return torch.cat([values[:, -2:].mean(1) for values in largest])
 

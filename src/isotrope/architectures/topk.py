@@ -22,6 +22,7 @@ from isotrope.sae import Activation, activations
 @register
 class TopK(Architecture):
     name, label = "topk", "TopK"
+    cross_layer = True
     defaults = {"encoder_coupling": 0.6}
     paper_defaults = {"initialisation": "uniform"}
     unused_options = "prefixes", "bandwidth", "threshold_steps", *PENALTY_OPTIONS

@@ -29,9 +29,15 @@ def write_site(
     all_profiles: Sequence[Profiles],
     all_labels: Sequence[Labels | None],
     place: str,
+    groups: dict[str, Any] | None = None,
 ) -> None:
+    """`groups` sorts one SAE's latents into kinds, and gives further `figures` for each."""
+    if groups:
+        groups = groups | {
+            "figures": {name: list(map(_short, each)) for name, each in groups["figures"].items()}
+        }
     (out / "data").mkdir(exist_ok=True)
-    saes, decoders = [], [profiles.seen.sae.W_dec for profiles in all_profiles]
+    saes, decoders = [], [profiles.seen.sae.directions for profiles in all_profiles]
     for number, (name, profiles, labels) in enumerate(zip(names, all_profiles, all_labels, strict=True)):
         match = nearest(decoders[number], decoders[1 - number], 1) if len(decoders) == 2 else None
         saes.append(
@@ -41,6 +47,7 @@ def write_site(
                 "match": match and [[i, _short(c)] for (i,), (c,) in zip(*match, strict=True)],
                 "labels": dict(labels) if labels else None,
                 "judge": labels.judge if labels else None,
+                "groups": groups,
             }
         )
     index = {

@@ -44,7 +44,7 @@ def browse(
         note("Writing the pages.", config.quiet)
         with folder.claimed():
             folder.update(finished=False)
-            place = f"{Path(hooked.files.name).name}, {hooked.point.name}"
+            place = f"{Path(hooked.files.name).name}, {hooked.name}"
             write_site(
                 config.out, short_names(list(named)), profiles, list(map(labels.get, checksums)), place
             )

@@ -1,5 +1,6 @@
-"""`isotrope collect`: run a model over text and store one layer's activations."""
+"""`isotrope collect`: run a model over text and store its activations."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import partial
@@ -10,13 +11,18 @@ from torch import Tensor
 
 from isotrope.activations.coding import Coding
 from isotrope.activations.exclusion import TokenCounts
-from isotrope.activations.from_model import ModelSource, sources_side_by_side, text_identity
+from isotrope.activations.from_model import (
+    ModelSource,
+    held_out_side_by_side,
+    sources_side_by_side,
+    text_identity,
+    with_layers_listed,
+)
 from isotrope.activations.source import Origins, shared_chunks, training_documents
 from isotrope.activations.store import CODING, HELD_OUT, RECORD, Store, shard_path, whitener_of, write_shard
-from isotrope.config import CollectConfig, Runtime
+from isotrope.config import INCIDENTAL, CollectConfig
 from isotrope.errors import InputError
 from isotrope.jobs import JobFolder
-from isotrope.paths import whereabouts
 from isotrope.progress import Progress, note
 from isotrope.resources import check_disk
 from isotrope.tensor_files import write_tensors
@@ -38,34 +44,34 @@ def collect(config: CollectConfig | None = None, /, **options: Any) -> Any:
 
     Returns the `Store`; for several layers, a dict of them by layer.
     """
-    config = CollectConfig.continued(config, options)
-    layers, identity = config.per_layer(), text_identity(config)
+    config = with_layers_listed(CollectConfig.continued(config, options))
+    layers = config.per_layer()
+    stores = Stores(zip((each.layer for each in layers), collect_layers(layers), strict=True))
+    return stores if config.is_per_layer else next(iter(stores.values()))
+
+
+def collect_layers(layers: Sequence[CollectConfig]) -> list[Store]:
+    """Of configs that differ in their layer and folder alone, from one pass."""
+    config, identity = layers[0], text_identity(layers[0])
     folders = [
-        JobFolder(
-            each.out,
-            RECORD,
-            each.as_json(exclude={"out", *Runtime.model_fields}) | identity,
-            config.defaults(),
-        )
+        JobFolder(each.out, RECORD, each.as_json(exclude=INCIDENTAL) | identity, config.defaults())
         for each in layers
     ]
     if not all(folder.finished for folder in folders):
         # Finished layers are opened too, so that the precision is the one that they were given.
-        writers = [
-            _Writer(*job, config.tokens) for job in zip(folders, sources_side_by_side(layers), strict=True)
-        ]
+        writers = map(_Writer, folders, sources_side_by_side(layers), layers)
         _write([writer for writer in writers if not writer.folder.finished], config)
-    stores = Stores({each.layer: Store(each.out) for each in layers})
-    if (stored := min(store.counts.kept for store in stores.values())) < config.tokens:
+    stores = [Store(each.out) for each in layers]
+    if (stored := min(store.counts.kept for store in stores)) < config.tokens:
         note(f"The data ended after {stored:,} of the {config.tokens:,} tokens asked for.")
-    return stores if isinstance(config.layer, tuple) else next(iter(stores.values()))
+    return stores
 
 
 class _Writer:
     """Writes one layer's shards, a chunk at a time."""
 
-    def __init__(self, folder: JobFolder, source: ModelSource, tokens: int) -> None:
-        self.folder, self.source, self.tokens = folder, source, tokens
+    def __init__(self, folder: JobFolder, source: ModelSource, config: CollectConfig) -> None:
+        self.folder, self.source, self.config, self.tokens = folder, source, config, config.tokens
         source.keeps_origins = True
 
     def _coding(self) -> tuple[Coding, float]:
@@ -83,18 +89,18 @@ class _Writer:
         stored = self.folder.record.get("counts", {}).get("kept", 0)
         return (self.tokens - stored) * self._coding()[0].row_bytes(self.source.layout.columns)
 
-    def begin(self, config: CollectConfig) -> None:
+    def begin(self) -> None:
         self.coding, error = self._coding()
         provenance = asdict(replace(self.source.provenance, precision_error=error))
         if not self.folder.record.get("shards"):
             description: dict[str, Any] = {
                 "provenance": provenance,
                 "exclusion": self.source.exclusion.stored(self.source.layout),
-                "model_folder": whereabouts(self.source.provenance.model, self.folder.path),
+                **self.source.provenance.model_folders(self.folder.path),
                 "dtype": str(self.coding.dtype).removeprefix("torch."),
             }
             self.folder.update(
-                **config.for_record(self.folder.path), **description, shards=0, chunks=0, counts={}
+                **self.config.for_record(self.folder.path), **description, shards=0, chunks=0, counts={}
             )
             if whitener := self.coding.whitener:
                 path = self.folder.path / CODING
@@ -141,7 +147,7 @@ def _write(writers: list[_Writer], config: CollectConfig) -> None:
     with ExitStack() as stack:
         for writer in writers:
             stack.enter_context(writer.folder.claimed())
-            writer.begin(config)
+            writer.begin()
         _write_shards(writers, config)
         world().by_leader(lambda: _write_held_out(writers))
         for writer in writers:
@@ -159,12 +165,11 @@ def _write_shards(writers: list[_Writer], config: CollectConfig) -> None:
 
 
 def _write_held_out(writers: list[_Writer]) -> None:
-    chunks = zip(*(writer.source.held_out_chunks() for writer in writers), strict=True)
-    for writer, rows in zip(writers, zip(*chunks, strict=True), strict=True):
+    for writer, rows in zip(writers, held_out_side_by_side([each.source for each in writers]), strict=True):
         row_documents, token_documents = writer.source.held_out_documents()
         write_shard(
             writer.folder.path / HELD_OUT,
-            torch.cat(rows),
+            rows,
             writer.source.calibration.in_floats,
             tokens=writer.source.held_out_contexts(),
             row_documents=row_documents,

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from isotrope.commands.given import Given, LoadedSaes, by_name
+from isotrope.commands.given import Given, LoadedSaes, by_name, with_layers_apart
 from isotrope.config import EvalConfig
 from isotrope.devices import use_device
 from isotrope.errors import InputError, explained
@@ -46,7 +46,8 @@ def evaluate(
     config = EvalConfig.of(config, options)
     if config.json_file:
         _check_output(config.json_file)
-    named = by_name(saes)
+    # Transcoders are scored as a set, in the place of all their MLPs.
+    named = with_layers_apart(by_name(saes), transcoders_too=False)
     places = {name: place for place, name in enumerate(named)}
     scored = Evaluator(config, activations=given).each(named, on_core=partial(_show_core, config))
     results = Evaluation(sorted(scored, key=lambda scores: places.get(scores.name, len(places))))
@@ -112,14 +113,11 @@ class Evaluator:
             context = self._context_for(target)
             for name in names:
                 check_compatible(saes[name], name, context.hooked, self.config.transfer)
-            if self._tasks is None:
-                self._tasks = load_tasks(
-                    self.config, may_fail=bool(on_core and of_tokens(self.config.metrics))
-                )
-            left, texts = list(names), max((len(task.texts) for task in self._tasks), default=0)
+            tasks = self._tasks_for(context, may_fail=bool(on_core and of_tokens(self.config.metrics)))
+            left, texts = list(names), max((len(task.texts) for task in tasks), default=0)
             for group in in_groups((saes[name] for name in names), texts):
                 if len(left) == len(names):
-                    self._plan(context, self._tasks, group, len(names))
+                    self._plan(context, tasks, group, len(names))
                 named: dict[str, SAE | Basis] = {left.pop(0): sae for sae in group}
                 if (
                     self.config.references
@@ -127,7 +125,19 @@ class Evaluator:
                 ):
                     with_references.add(place)
                     named = named | references(context, group[0]) | named
-                yield from score(context, named, self._tasks, on_core)
+                yield from score(context, named, tasks, on_core)
+
+    def _tasks_for(self, context: EvalContext, may_fail: bool) -> list[Task]:
+        config, layout = self.config, context.hooked.layout
+        if layout.is_joint:
+            if config.references or not of_tokens(config.metrics):
+                raise InputError(
+                    f"{layout.kind} has only core figures and your own metrics, and no references"
+                )
+            return []
+        if self._tasks is None:
+            self._tasks = load_tasks(config, may_fail)
+        return self._tasks
 
     def _plan(self, context: EvalContext, tasks: list[Task], first_group: list[SAE], saes: int) -> None:
         budget = Budget.of(context, tasks)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from isotrope.commands.given import by_name
+from isotrope.commands.given import by_name, with_layers_apart
 from isotrope.config import ReportConfig
 from isotrope.errors import InputError
 from isotrope.jobs import JobFolder
@@ -23,11 +23,15 @@ def report(
     **options: Any,
 ) -> Path:
     """Write a page for one run's folder, several, or several by name, and return its path."""
-    config, named = ReportConfig.of(config, options), by_name(runs)
+    config, named = ReportConfig.of(config, options), with_layers_apart(by_name(runs), transcoders_too=True)
     folders = [expanded(each) for each in named.values() if isinstance(each, str | os.PathLike)]
     if not folders or len(folders) < len(named):
         raise InputError("report takes the folders of one or more runs")
-    names = list(named) if isinstance(runs, Mapping) else short_names(list(named))
+    names = (
+        list(named)
+        if isinstance(runs, Mapping) and not isinstance(runs, os.PathLike)
+        else short_names(list(named))
+    )
     files = [RunFiles.read(name, folder) for name, folder in zip(names, folders, strict=True)]
     folder = JobFolder(config.out, "report.json", {"report": "runs"})
     with folder.claimed():

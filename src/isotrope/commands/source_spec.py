@@ -1,7 +1,7 @@
 """Which source of activations a training config means."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,12 @@ from torch import Tensor
 from isotrope.activations.arrays import array_files, in_memory, on_disk
 from isotrope.activations.from_arrays import ArraySource
 from isotrope.activations.from_iterables import IterableSource
-from isotrope.activations.from_model import ModelSource, open_model_and_text, text_identity
+from isotrope.activations.from_model import (
+    ModelSource,
+    open_model_and_text,
+    sources_side_by_side,
+    text_identity,
+)
 from isotrope.activations.source import Source
 from isotrope.activations.store import Store, store_in
 from isotrope.config import MODEL_ONLY, NOT_SYNTHETIC, CollectConfig, SourceOptions, TrainConfig
@@ -46,7 +51,8 @@ class SourceSpec:
                     "give --model and --layer, or --activations, or --synthetic; "
                     f"{config.out} holds no run that names them"
                 )
-            self._identity, self.open = text_identity(config), partial(ModelSource, text_options(config))
+            self.text = text_options(config)
+            self._identity, self.open = text_identity(config), partial(ModelSource, self.text)
         elif config.synthetic:
             if given is not None or config.activations:
                 raise InputError("give --synthetic or --activations, not both")
@@ -73,13 +79,18 @@ class SourceSpec:
             store = Store(folder, config.order_seed)
             if config.transcode and not store.layout.transcodes:
                 raise InputError(f"{folder} holds no module's input; collect it with --transcode")
+            if config.is_joint and (not store.layout.is_joint or store.layout.transcodes != config.transcode):
+                kind = config.changed("crosscode", "cross_layer")[0]
+                raise InputError(f"{folder} is for {store.layout.kind}; collect it with {kind}")
             self.open = lambda: store
             return store.fingerprint()
+        _refuse_joint(config)
         files = array_files(config.activations)
         self.open = partial(ArraySource, [on_disk(file) for file in files], config)
         return fingerprint(files)
 
     def _from_python(self, given: Any, config: TrainConfig) -> str:
+        _refuse_joint(config)
         source: ArraySource | IterableSource
         if isinstance(given, Tensor | np.ndarray):
             source = ArraySource([in_memory(given)], config)
@@ -91,6 +102,18 @@ class SourceSpec:
             )
         self.open = lambda: source
         return source.fingerprint()
+
+
+def open_together(specs: Sequence[SourceSpec]) -> Sequence[Source]:
+    """One source, or several layers of a model."""
+    return sources_side_by_side([spec.text for spec in specs]) if len(specs) > 1 else [specs[0].open()]
+
+
+def _refuse_joint(config: TrainConfig) -> None:
+    if given := config.changed("crosscode", "cross_layer"):
+        raise InputError(
+            f"{given[0]} needs rows that line up: give --model, or one folder that collect {given[0]} wrote"
+        )
 
 
 def end_to_end_for(source: Source, config: TrainConfig, batch_size: int) -> EndToEnd:

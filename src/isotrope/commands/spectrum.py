@@ -9,11 +9,16 @@ import torch
 from torch import Tensor
 
 from isotrope.activations.coding import raw
-from isotrope.activations.from_model import ModelSource, sources_side_by_side, text_identity
-from isotrope.activations.models import ModelFiles
+from isotrope.activations.from_model import (
+    ModelSource,
+    sources_side_by_side,
+    text_identity,
+    with_layers_listed,
+)
 from isotrope.activations.source import Source
 from isotrope.commands.source_spec import SourceSpec
 from isotrope.config import Runtime, SourceOptions, SpectrumConfig, TrainConfig
+from isotrope.config.base import as_tuple
 from isotrope.devices import use_device
 from isotrope.errors import InputError
 from isotrope.jobs import JobFolder
@@ -45,9 +50,9 @@ def spectrum(config: SpectrumConfig | None = None, /, **options: Any) -> Spectra
     folder.require("spectrum.png")
     if not folder.finished:
         sources = {name: each.open() for name, each in specs.items()} or _layers(config, shared)
-        if any(source.layout.transcodes for source in sources.values()):
+        if any(len(source.layout.spans) > 1 for source in sources.values()):
             raise InputError(
-                "a spectrum is of one module's output, but a store was collected with --transcode"
+                "a spectrum is of one module's output, but a store is from --transcode or --crosscode"
             )
         with folder.claimed():
             spectra = dict(zip(sources, _measure(list(sources.values()), config), strict=True))
@@ -61,9 +66,8 @@ def spectrum(config: SpectrumConfig | None = None, /, **options: Any) -> Spectra
 
 
 def _layers(config: SpectrumConfig, shared: dict[str, Any]) -> dict[str, Source]:
-    layers: Any = config.layer if isinstance(config.layer, tuple) else [config.layer]
-    if config.layer in (None, ()):
-        layers = range(ModelFiles(config.model or "", config.revision).depth)
+    every = {"layer": "all"} if config.layer in (None, ()) else {}
+    layers = as_tuple(with_layers_listed(SpectrumConfig.of(config, every)).layer)
     named = {f"layer {layer}": SourceOptions.of(shared, {"layer": layer}) for layer in layers}
     return dict(zip(named, sources_side_by_side(list(named.values())), strict=True))
 

@@ -1,23 +1,24 @@
 """`isotrope train`: from a model or from activations to a scored SAE on disk."""
 
 import gc
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import asdict
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from isotrope.activations.batches import Batches, Cursor, default_window
+from isotrope.activations.batches import Batches, Cursor
 from isotrope.activations.coding import Coding
 from isotrope.activations.from_iterables import IterableSource
-from isotrope.activations.from_model import ModelSource
+from isotrope.activations.from_model import ModelSource, share_passes, with_layers_listed
 from isotrope.activations.repeats import Repeats, Room, Rounds
 from isotrope.activations.source import Source
 from isotrope.activations.store import Store
 from isotrope.architectures import architecture_for
-from isotrope.commands.source_spec import SourceSpec, end_to_end_for, is_paths
+from isotrope.commands.source_spec import SourceSpec, end_to_end_for, is_paths, open_together
 from isotrope.config import INCIDENTAL, MODEL_ONLY, SaeOptions, TrainConfig
 from isotrope.devices import fast_dtype, use_device
 from isotrope.errors import InputError
@@ -27,23 +28,21 @@ from isotrope.formats.saelens import WEIGHTS
 from isotrope.jobs import JobFolder
 from isotrope.kernels import kernels_for
 from isotrope.progress import note
-from isotrope.resources import check_disk, check_memory, memory_of
+from isotrope.resources import memory_of
 from isotrope.storage import digest
 from isotrope.tensor_files import read_tensors
 from isotrope.training.extension import first_cursor, reopened
 from isotrope.training.kernel_trial import choose_kernels
 from isotrope.training.log import Callback
-from isotrope.training.loop import train_together
-from isotrope.training.presets import make_recipe, passes_of
-from isotrope.training.result import TrainResult, caveats_of, final_explained_variance
+from isotrope.training.loop import Feed, train_together
+from isotrope.training.presets import check_layout_options, make_recipe, passes_of
+from isotrope.training.result import LayerResults, TrainResult, caveats_of, final_explained_variance
+from isotrope.training.room import MEMORY_SHARE, as_memory_allows, check_room
 from isotrope.training.run import RECORD, Diverged, Run
 from isotrope.training.trackers import check_installed
-from isotrope.training.trainer import memory_needed
 from isotrope.training.warm_start import inherited, with_options_of_init
 from isotrope.world import world
 
-# The rest is left for the model and the shuffle buffer.
-MEMORY_SHARE = 0.6
 # Runs that differ only in these get the same batches.
 _PER_SAE = {"seed", "snapshots", *SaeOptions.model_fields} - {
     "batch_size",
@@ -52,7 +51,13 @@ _PER_SAE = {"seed", "snapshots", *SaeOptions.model_fields} - {
     "recipe",
     "shuffle_tokens",
 }
-Job = tuple[TrainConfig, JobFolder]
+
+
+class _Pass(NamedTuple):
+    """Sources that differ in their layer alone, and the unfinished runs on each. Both are by a key."""
+
+    specs: dict[str, SourceSpec]
+    jobs: dict[str, list[tuple[TrainConfig, JobFolder]]]
 
 
 def train(
@@ -60,6 +65,7 @@ def train(
 ) -> TrainResult:
     """Train an SAE, continue an interrupted run, or extend a finished one.
 
+    With several layers, the result holds one for each: `result[8].sae`.
     `activations` may also be an [n, d] tensor or array, or an iterable of batches.
     Each of `callbacks` is called with every `LogLine`.
     """
@@ -76,7 +82,15 @@ def train_many(
         TrainConfig.continued(shared, each) if isinstance(each, dict) else TrainConfig.continued(each, shared)
         for each in variants
     ]
-    return train_configs(configs, given, callbacks=callbacks)
+    configs = list(map(with_layers_listed, configs))
+    jobs = [config.per_layer() for config in configs]
+    results = iter(train_configs(list(itertools.chain(*jobs)), given, callbacks=callbacks))
+    return [
+        LayerResults.of_each(config.out, {each.layer: next(results) for each in own})
+        if config.is_per_layer
+        else next(results)
+        for config, own in zip(configs, jobs, strict=True)
+    ]
 
 
 def train_configs(
@@ -90,9 +104,9 @@ def train_configs(
         raise InputError("each SAE needs an --out of its own")
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise InputError("callbacks should be a list of functions")
-    specs: dict[str, SourceSpec] = {}
-    folders, unfinished = [], dict[tuple[str, str], list[Job]]()
+    folders, passes = list[JobFolder](), dict[str, _Pass]()
     for config in configs:
+        check_layout_options(config, config.is_joint, config.cross_layer)
         init = load(config.init) if config.init else None
         if init and not (config.out / RECORD).exists():
             config = with_options_of_init(config, init, from_python=given is not None)
@@ -102,28 +116,52 @@ def train_configs(
         stream = config.as_json(exclude=INCIDENTAL | _PER_SAE) | {"data_seed": config.order_seed}
         # A closing phase raises the default batch size.
         stream["closes"] = bool(config.closing_tokens and not config.batch_size)
-        if (key := digest([stream, config.device])) not in specs:
-            if specs and isinstance(given, Iterator):
+        any_layer = stream if config.is_joint else stream | {"layer": None, "input_layer": None}
+        specs, jobs = passes.setdefault(digest([any_layer, config.device]), _Pass({}, {}))
+        if (key := digest(stream)) not in specs:
+            if folders and isinstance(given, Iterator):
                 raise InputError(
                     "an iterator is read once, so its SAEs must share seed, batch size and tokens"
                 )
             specs[key] = SourceSpec(config, given)
         folders.append(folder := _folder(config, specs[key], init.checksum() if init else None))
         if not folder.finished:
-            start = folder.record.get("extends", {})
-            unfinished.setdefault(
-                (key, digest([start.get(name) for name in ("step", "batch_size", "cursor")])), []
-            ).append((config, folder))
+            jobs.setdefault(key, []).append((config, folder))
 
     failures = []
-    for (key, _), jobs in unfinished.items():
-        source = specs[key].open()
-        runs = [_run(*job, source, callbacks) for job in jobs]
-        failures += _train([run for run in runs if not run.folder.record.get("trained")], source)
-        _score([run for run in runs if run.folder.record.get("trained")], source, with_model)
+    for specs, jobs in (each for each in passes.values() if each.jobs):
+        # Finished layers are opened too, so that the precision is the one that they were given.
+        sources = dict(zip(specs, open_together(list(specs.values())), strict=True))
+        runs = [_run(*job, sources[key], callbacks) for key, own in jobs.items() for job in own]
+        for together in _by_start([run for run in runs if not run.folder.record.get("trained")]):
+            failures += _train(together)
+        _score([run for run in runs if run.folder.record.get("trained")], with_model)
     if failures:
         raise Diverged({folder: why for failure in failures for folder, why in failure.reasons.items()})
     return list(map(TrainResult.of, folders))
+
+
+def _by_source(runs: Iterable[Run]) -> dict[Source, list[Run]]:
+    grouped: dict[Source, list[Run]] = {}
+    for run in runs:
+        grouped.setdefault(run.source, []).append(run)
+    return grouped
+
+
+def _by_start(runs: Sequence[Run]) -> Iterator[list[Run]]:
+    """Groups in which the runs of a source start at one place in it. Extended runs may not."""
+    layers = []
+    for own in _by_source(runs).values():
+        starts: dict[str, list[Run]] = {}
+        for run in own:
+            start = [(run.extends or {}).get(name) for name in ("step", "batch_size", "cursor")]
+            starts.setdefault(digest(start), []).append(run)
+        layers.append(starts.values())
+    for groups in itertools.zip_longest(*layers, fillvalue=()):
+        by_size: dict[int, list[Run]] = {}
+        for run in itertools.chain(*groups):
+            by_size.setdefault(run.recipe.batch_size, []).append(run)
+        yield from by_size.values()
 
 
 def _folder(config: TrainConfig, spec: SourceSpec, init_checksum: int | None) -> JobFolder:
@@ -154,35 +192,40 @@ def _run(config: TrainConfig, folder: JobFolder, source: Source, callbacks: Sequ
     return Run(config, folder, recipe, source, callbacks)
 
 
-def _train(runs: Sequence[Run], source: Source) -> list[Diverged]:
-    """Runs that get the same batches, in as few passes as memory allows."""
-    if not runs:
-        return []
-    config, recipe, ranks, failures = runs[0].config, runs[0].recipe, world(), []
+def _train(runs: Sequence[Run]) -> list[Diverged]:
+    """Runs that read the same text or activations, in as few passes as memory allows."""
+    config, ranks, failures = runs[0].config, world(), []
     device = use_device(config.device)
     dtype = fast_dtype(device, config.precision)
-    groups = list(_as_memory_allows(runs, MEMORY_SHARE * ranks.size * min(ranks.gather(memory_of(device)))))
-    rooms = [ranks.each(partial(_check_room, each, device, ranks.size))[ranks.rank] for each in groups]
+    groups = list(as_memory_allows(runs, min(ranks.gather(memory_of(device))), ranks.size))
+    rooms = [ranks.each(partial(check_room, each, device, ranks.size))[ranks.rank] for each in groups]
     for run in runs:
         run.kernels = ranks.by_leader(partial(_kernels_of, run, device, dtype, ranks.size))
     # Runs on one back end share its scratch memory.
     names, exact = {run.kernels["name"] for run in runs}, config.precision == "float32"
     kernels = {name: kernels_for(device, dtype, name, exact) for name in names}
+    of_source = _by_source(runs)
+    for together, room in zip(groups, rooms, strict=True):
+        with ExitStack() as stack:
+            feeds = {source: _feed(of_source[source], device, room, stack) for source in _by_source(together)}
+            share_passes(list(feeds))
+            failures += train_together({run: feeds[run.source] for run in together}, kernels)
+        del feeds
+        gc.collect()
+    return failures
+
+
+def _feed(runs: Sequence[Run], device: torch.device, room: Room, stack: ExitStack) -> Feed:
+    """For all the runs of one source."""
+    config, recipe, source = runs[0].config, runs[0].recipe, runs[0].source
     closes = any(run.recipe.closing_steps for run in runs)
-    closing = end_to_end_for(source, config, recipe.batch_size) if closes else None
+    end_to_end = end_to_end_for(source, config, recipe.batch_size) if closes else None
     first = first_cursor(runs[0].extends, source, config, device) if runs[0].extends else Cursor()
     # An iterable cannot go back, so the whitener's sample has to fit in the first window.
     least = max(run.recipe.whitener_tokens for run in runs) if isinstance(source, IterableSource) else 1
-    for together, room in zip(groups, rooms, strict=True):
-        with _repeats(runs[0], first, room) as repeats:
-            size = recipe.batch_size, recipe.steps
-            batches = Batches(
-                source, *size, config.order_seed, device, least, config.shuffle_tokens, first, repeats
-            )
-            failures += train_together(together, batches, kernels, closing)
-        del batches
-        gc.collect()
-    return failures
+    size, repeats = (recipe.batch_size, recipe.steps), stack.enter_context(_repeats(runs[0], first, room))
+    batches = Batches(source, *size, config.order_seed, device, least, config.shuffle_tokens, first, repeats)
+    return Feed(batches, end_to_end)
 
 
 def _repeats(run: Run, first: Cursor, taken: Room) -> AbstractContextManager[Repeats | None]:
@@ -208,50 +251,21 @@ def _kernels_of(run: Run, device: torch.device, dtype: torch.dtype, processes: i
     }
 
 
-def _score(runs: Sequence[Run], source: Source, with_model: bool) -> None:
+def _score(runs: Sequence[Run], with_model: bool) -> None:
     if not runs:
         return
     note("Scoring on held-out activations.", runs[0].config.quiet)
     device = use_device(runs[0].config.device)
     # An SAE that was split because no one GPU could train it may not fit on one either.
-    if 8 * source.layout.columns * max(run.recipe.width for run in runs) > MEMORY_SHARE * memory_of(device):
+    if 8 * max(run.recipe.numbers for run in runs) > MEMORY_SHARE * memory_of(device):
         device = torch.device("cpu")
-    folders = [run.config.out for run in runs]
-    scored = world().by_leader(lambda: list(held_out_scores(folders, source, device, with_model)))
-    for run, (scores, caveats) in zip(runs, scored, strict=True):
-        tokens = run.folder.record["tokens"]
-        if isinstance(source, Store):
-            tokens["read"] = asdict(source.counts)
+    folders = {source: [run.config.out for run in own] for source, own in _by_source(runs).items()}
+    scored = world().by_leader(lambda: dict(held_out_scores(folders, device, with_model)))
+    for run in runs:
+        (scores, caveats), tokens = scored[run.config.out], run.folder.record["tokens"]
+        if isinstance(run.source, Store):
+            tokens["read"] = asdict(run.source.counts)
         scores["training_explained_variance"] = final_explained_variance(run.config.out, run.recipe)
         caveats += caveats_of(run.recipe, scores, tokens)
         with run.folder.claimed():
             run.folder.update(scores=scores, tokens=tokens, caveats=caveats, finished=True)
-
-
-def _check_room(runs: Sequence[Run], device: torch.device, processes: int) -> Room:
-    first, widths = runs[0], [run.recipe.width for run in runs]
-    d = (first.recipe.d_in + first.recipe.d_out) // 2
-    shuffled = first.config.shuffle_tokens or default_window(first.source)
-    window = 4 * first.source.layout.columns * min(shuffled, first.recipe.steps * first.recipe.batch_size)
-    needed = sum(memory_needed(run.recipe, processes) for run in runs) + window
-    # A GPU's free memory is already short of the model.
-    if isinstance(first.source, ModelSource) and device.type != "cuda":
-        needed += first.source.hooked.weights.memory_needed(first.source.hooked.weights.blocks)
-    check_memory(device, needed)
-    # At the end, the leader holds both folded matrices and a copy of one.
-    check_memory(torch.device("cpu"), 12 * d * max(widths), shared=False)
-    # A checkpoint holds both matrices with their moments, and for a moment there are two of one run's.
-    saved = sum(part.stat().st_size for run in runs for part in run.checkpoint_folder.glob("*.safetensors"))
-    check_disk(first.config.out, disk := 24 * d * (sum(widths) + max(widths)) - saved)
-    return Room(0 if device.type == "cuda" else needed, disk)
-
-
-def _as_memory_allows(runs: Sequence[Run], budget: float) -> Iterator[list[Run]]:
-    together: list[Run] = []
-    for run in runs:
-        if together and sum(memory_needed(each.recipe) for each in (*together, run)) > budget:
-            yield together
-            together = []
-        together.append(run)
-    if together:
-        yield together

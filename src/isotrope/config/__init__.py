@@ -25,12 +25,13 @@ from isotrope.config.sources import (
     NOT_SYNTHETIC,
     PILE,
     CollectConfig,
+    LayerJobs,
     ModelOptions,
     SourceOptions,
     SpectrumConfig,
     SyntheticOptions,
 )
-from isotrope.config.training import INCIDENTAL, RecipeOptions, SaeOptions, TrainConfig
+from isotrope.config.training import INCIDENTAL, DiffConfig, RecipeOptions, SaeOptions, TrainConfig
 
 __all__ = [
     "INCIDENTAL",
@@ -44,11 +45,13 @@ __all__ = [
     "Config",
     "ContrastConfig",
     "DemoConfig",
+    "DiffConfig",
     "EncodeConfig",
     "EvalConfig",
     "ExportConfig",
     "LabelConfig",
     "LandscapeConfig",
+    "LayerJobs",
     "ModelOptions",
     "ProfileConfig",
     "PushConfig",

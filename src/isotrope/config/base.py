@@ -19,7 +19,7 @@ from isotrope.storage import entries_of
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
 # Each says where activations come from, so giving one sets aside what was recorded for the others.
 _SOURCES = "model", "activations", "synthetic"
-_FILES = "model", "data", "activations", "init", "chat_template"
+_FILES = "model", "second_model", "data", "activations", "init", "chat_template"
 WHITENING_OPTIONS = "whitening", "strength", "denoise", "loss_whitening"
 
 
@@ -77,6 +77,7 @@ Name = Annotated[str, BeforeValidator(_path_text)]
 Names = Annotated[tuple[Name, ...], BeforeValidator(as_tuple)]
 Folder = Annotated[Path, BeforeValidator(_folder)]
 Layer = Annotated[int | str, BeforeValidator(_index_or_name)]
+NOT_AN_OPTION = Field(json_schema_extra={"flag": False})
 
 
 def flag(name: str) -> str:
@@ -95,8 +96,15 @@ class Config(BaseModel):
     # In --help: the options that come first, and the heading of the others that a class declares.
     common: ClassVar[tuple[str, ...]] = "model", "layer", "data", "activations", "tasks", "tokens", "out"
     group: ClassVar[str] = "Further options"
+    # Options that may be given a second value, which goes to second_NAME.
+    paired: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, **options: Any) -> None:
+        for name in self.paired:
+            if isinstance(values := options.get(name), list | tuple):
+                if len(values) not in (1, 2):
+                    raise InputError(f"{flag(name)} takes one value, or two for a crosscoder")
+                options.update(zip((name, f"second_{name}"), values, strict=False))
         known = {field.alias or name: field for name, field in type(self).model_fields.items()}
         for name in options.keys() - known.keys():
             guess = difflib.get_close_matches(name.lower(), known, n=1)

@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from isotrope.config.base import (
+    NOT_AN_OPTION,
     Config,
     Count,
     CountOrZero,
@@ -83,15 +84,6 @@ class EvalConfig(UseOptions, ScoringOptions):
         return self
 
 
-class ExportConfig(Config):
-    """Write an SAE in a peer library's format."""
-
-    format: Literal["saelens", "sparsify", "dictionary_learning"]
-    """The format to write."""
-    out: Folder
-    """The folder to write."""
-
-
 class PushConfig(Config):
     """Upload an SAE to the Hugging Face Hub, with a model card."""
 
@@ -103,15 +95,12 @@ class PushConfig(Config):
     """Replace files that are already there."""
 
 
-_NOT_AN_OPTION = Field(json_schema_extra={"flag": False})
-
-
 class _OnGivenTexts(UseOptions):
     """For functions that are given their texts, and read no data set."""
 
-    data: Annotated[Names, _NOT_AN_OPTION] = (PILE,)
-    text_column: Annotated[None, _NOT_AN_OPTION] = None
-    split: Annotated[str, _NOT_AN_OPTION] = "train"
+    data: Annotated[Names, NOT_AN_OPTION] = (PILE,)
+    text_column: Annotated[None, NOT_AN_OPTION] = None
+    split: Annotated[str, NOT_AN_OPTION] = "train"
     context: Annotated[Count, Field(gt=1)] | None = None
     """The most tokens that the model reads at once, BOS included: 1,024, or 2,048 of a conversation."""
 
@@ -160,6 +149,31 @@ class ProfileConfig(UseOptions):
     """Only these."""
 
 
+class ExportConfig(ProfileConfig):
+    """Write an SAE in a peer library's format."""
+
+    common = "format", "out", "data", "tokens"
+
+    format: Literal["saelens", "sparsify", "dictionary_learning", "circuit-tracer"]
+    """The format to write. circuit-tracer's takes a cross-layer transcoder, or transcoders for all layers."""
+    out: Folder
+    """The folder to write."""
+    data: Names = ("sample",)
+    """circuit-tracer: the text that its feature pages quote from; 'sample' is the bundled text."""
+    tokens: CountOrZero = 1_000_000
+    """circuit-tracer: the most tokens to read for those pages; 0 leaves them out."""
+    latents: Annotated[tuple[()], NOT_AN_OPTION] = ()
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for_pages = self.changed(
+            *(name for name in ProfileConfig.model_fields if name not in Runtime.model_fields)
+        )
+        if for_pages and self.format != "circuit-tracer":
+            raise ValueError(f"{for_pages[0]} is for --format circuit-tracer")
+        return self
+
+
 class LabelConfig(ProfileConfig):
     """Have a chat model say what latents respond to, and test it on its labels."""
 
@@ -179,7 +193,7 @@ class LabelConfig(ProfileConfig):
 class BrowseConfig(ProfileConfig):
     """Write pages that show what each latent of an SAE means, or of two side by side."""
 
-    latents: Annotated[tuple[()], _NOT_AN_OPTION] = ()
+    latents: Annotated[tuple[()], NOT_AN_OPTION] = ()
     labels: Names = ()
     """Folders that label wrote for these SAEs."""
     out: Folder

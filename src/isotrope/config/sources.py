@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from isotrope.config.base import (
+    NOT_AN_OPTION,
     Config,
     Count,
     Folder,
@@ -19,6 +20,9 @@ from isotrope.config.base import (
     as_tuple,
     one_or_many,
 )
+from isotrope.errors import InputError
+from isotrope.migrations import read_record
+from isotrope.storage import entries_of
 
 PILE = "monology/pile-uncopyrighted"
 MODEL_ONLY = (
@@ -26,6 +30,8 @@ MODEL_ONLY = (
     "layer",
     "input_layer",
     "revision",
+    "second_model",
+    "second_revision",
     "data",
     "text_column",
     "split",
@@ -33,7 +39,7 @@ MODEL_ONLY = (
     "chat_template",
     "roles",
 )
-NOT_SYNTHETIC = *MODEL_ONLY, "max_norm_ratio", "transcode"
+NOT_SYNTHETIC = *MODEL_ONLY, "max_norm_ratio", "transcode", "cross_layer", "crosscode"
 
 
 class ModelOptions(Runtime):
@@ -44,6 +50,10 @@ class ModelOptions(Runtime):
     """The block whose output is read, counted from 0; a SAELens hook name; a module; or MODULE.input."""
     revision: str | None = None
     """A branch, tag or commit of the model."""
+    second_model: Name | None = None
+    """The second model of a crosscoder. To train, it may also follow the first, as in --model BASE TUNED."""
+    second_revision: str | None = None
+    """Its branch, tag or commit. Alone, it means the first model at that revision."""
     data: Names = (PILE,)
     """A Hub data set (id or id:config), or local files, folders or globs; 'sample' is the bundled text."""
     text_column: str | None = None
@@ -64,17 +74,92 @@ class ModelOptions(Runtime):
     seed: Seed = 0
     """Seeds every random choice."""
 
+    @property
+    def second(self) -> tuple[str, str | None] | None:
+        """The second model and its revision."""
+        name = self.second_model or (self.second_revision and self.model)
+        return (name, self.second_revision) if name else None
+
+
+Layers = Annotated[Layer | tuple[Layer, ...] | None, BeforeValidator(one_or_many)]
+
 
 class SourceOptions(ModelOptions):
     group = ModelOptions.group
+    layer: Layers = None  # type: ignore[assignment]
+    """The block whose output is read, counted from 0; a SAELens hook name; a module; or MODULE.input.
+    Several, or all, share one pass over the model, and each gets a folder in --out, such as layer-8."""
     held_out_tokens: Count = 65_536
     """Tokens set aside for the final scores; at most about a tenth of the data."""
     transcode: bool = False
     """Read a module's input with its output, for a transcoder. A layer's number then means its MLP."""
     input_layer: Layer | None = None
-    """Where a transcoder reads, if not at the input of what it predicts. Named as --layer is."""
-    data_version: Annotated[Literal[1, 2], Field(json_schema_extra={"flag": False})] = 2
+    """Where a transcoder reads, if not at the input of what it predicts. Named as --layer is, or as a hook
+    in the same block, such as hook_resid_mid."""
+    cross_layer: bool = False
+    """With --transcode: one transcoder for all the layers, whose latents write to every later MLP too."""
+    crosscode: bool = False
+    """One dictionary for all the layers, or for one layer of two models."""
+    data_version: Annotated[Literal[1, 2], NOT_AN_OPTION] = 2
     """1 marks a job begun under format version 1, which goes on reading and holding out its data that way."""
+
+    @property
+    def is_joint(self) -> bool:
+        return self.cross_layer or self.crosscode
+
+    @model_validator(mode="after")
+    def _check_layout(self) -> Self:
+        if self.cross_layer and not self.transcode:
+            raise ValueError("--cross-layer is a kind of transcoder; add --transcode")
+        if self.crosscode and self.transcode:
+            raise ValueError("give --crosscode or --transcode, not both")
+        if self.second and not self.crosscode:
+            raise ValueError("two models are for a crosscoder; add --crosscode")
+        if self.second and (isinstance(self.layer, tuple) or self.reads_every_layer):
+            raise ValueError("a crosscoder of two models reads one --layer")
+        return self
+
+    @property
+    def reads_every_layer(self) -> bool:
+        return str(self.layer).lower() == "all" or (self.cross_layer and self.layer is None)
+
+
+class LayerJobs(SourceOptions):
+    """Several layers are a job each, unless one dictionary is for them all."""
+
+    paired = "model", "revision"
+
+    sibling_layers: Annotated[tuple[Layer, ...], NOT_AN_OPTION] = ()
+    """Of the command that this job is a part of, some of which may not have begun."""
+    out: Folder
+    """The folder to write."""
+
+    @classmethod
+    def recorded(cls, folder: Path) -> dict[str, Any]:
+        """Several layers have each recorded the options that they share."""
+        records = sorted(folder.glob(f"layer-*/{cls.record_name}"))
+        if not records:
+            return super().recorded(folder)
+        layers: list[int | str] = []
+        for path in records:
+            with entries_of(path):
+                record = read_record(path)
+                layers += record.get("config", {}).get("sibling_layers") or [record["settings"]["layer"]]
+        return super().recorded(records[0].parent) | {"layer": list(dict.fromkeys(layers))}
+
+    @property
+    def is_per_layer(self) -> bool:
+        return isinstance(self.layer, tuple) and not self.is_joint
+
+    def per_layer(self) -> list[Self]:
+        if not isinstance(self.layer, tuple) or self.is_joint:
+            return [self]
+        if (self.out / str(self.record_name)).exists():
+            raise InputError(f"{self.out} holds a different job, of one layer; choose another --out")
+        return [
+            self.of(self, {"layer": each, "sibling_layers": self.layer, "out": self.out / f"layer-{each}"})
+            for each in dict.fromkeys(self.layer)
+        ]
 
 
 class SyntheticOptions(Config):
@@ -100,49 +185,30 @@ class SyntheticOptions(Config):
     """The features' variance along axis i is ∝ i^−anisotropy."""
 
 
-Layers = Annotated[Layer | tuple[Layer, ...] | None, BeforeValidator(one_or_many)]
+class CollectConfig(LayerJobs):
+    """Run a model over text and store the activations of one layer, or of several."""
 
-
-class CollectConfig(SourceOptions):
-    """Run a model over text and store one layer's activations."""
-
-    layer: Layers = None  # type: ignore[assignment]
-    """The block whose output is read, counted from 0, or the name of any module; or several, in one pass."""
     tokens: Count
     """How many activations to store."""
-    out: Folder
-    """The folder to write. Several layers each get a folder in it, such as layer-8."""
 
     record_name = "store.json"
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.model is None or self.layer in (None, ()):
+        if self.model is None or (self.layer in (None, ()) and not self.cross_layer):
             raise ValueError("give --model and --layer")
         return self
-
-    @classmethod
-    def recorded(cls, folder: Path) -> dict[str, Any]:
-        """Several layers have each recorded the options that they share."""
-        of_store = super().recorded
-        if layers := list(filter(None, map(of_store, sorted(folder.glob("layer-*"))))):
-            return layers[0] | {"layer": [each["layer"] for each in layers]}
-        return of_store(folder)
-
-    def per_layer(self) -> list[Self]:
-        if not isinstance(layers := self.layer, tuple):
-            return [self]
-        return [
-            self.of(self, {"layer": each, "out": self.out / f"layer-{each}"})
-            for each in dict.fromkeys(layers)
-        ]
 
 
 class SpectrumConfig(SourceOptions):
     """Measure how ill-conditioned each layer's activations are, and how many tokens a whitener needs."""
 
-    layer: Layers = None  # type: ignore[assignment]
+    layer: Layers = None
     """Blocks, counted from 0, or names of modules; every block if left out."""
+    second_model: Annotated[None, NOT_AN_OPTION] = None
+    second_revision: Annotated[None, NOT_AN_OPTION] = None
+    cross_layer: Annotated[Literal[False], NOT_AN_OPTION] = False
+    crosscode: Annotated[Literal[False], NOT_AN_OPTION] = False
     activations: Names = ()
     """Instead of a model: folders from collect, or [n, d] .npy or .safetensors files, each on its own."""
     tokens: Count = 262_144

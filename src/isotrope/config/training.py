@@ -1,17 +1,20 @@
 """The options of `train`."""
 
 import json
-from typing import Annotated, Any, Literal, Self
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
 from isotrope.config.base import (
+    NOT_AN_OPTION,
     WHITENING_OPTIONS,
     Config,
     Count,
     CountOrZero,
     Counts,
     Folder,
+    Layer,
     Name,
     Names,
     Positive,
@@ -20,7 +23,8 @@ from isotrope.config.base import (
     Share,
     as_tuple,
 )
-from isotrope.config.sources import SourceOptions, SyntheticOptions
+from isotrope.config.sources import LayerJobs, SourceOptions, SyntheticOptions
+from isotrope.migrations import read_record
 
 GENTLE = {"strength": 0.25, "loss_whitening": 1.0}
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -54,9 +58,11 @@ class ArchitectureOptions(Config):
     arch: Annotated[str, Field(pattern=r"^[\w-]+$"), AfterValidator(str.lower)] = "topk"
     """topk, relu, batchtopk, matryoshka, jumprelu, gated, or one that you have registered."""
     width: Count | None = None
-    """The number of latents; 16 times the activations' size if left out."""
+    """The number of latents; 16 times a layer's size if left out.
+    With --cross-layer: in each layer, and 4 times."""
     k: Count | None = None
-    """topk, batchtopk and matryoshka: latents per token; 64 if left out, or less for a very small SAE."""
+    """topk, batchtopk and matryoshka: latents per token; 64 if left out, or less for a very small SAE.
+    With --cross-layer: per token and layer, and 16."""
     l1: Positive | None = None
     """relu and gated: a fixed L1 penalty."""
     l0: Positive | None = None
@@ -186,11 +192,11 @@ class SaeOptions(RecipeOptions, WhiteningOptions, ArchitectureOptions):
 
 
 # Options of `train` that do not change its result.
-INCIDENTAL = {"out", "checkpoint_seconds", "log_to", *Runtime.model_fields}
+INCIDENTAL = {"out", "sibling_layers", "checkpoint_seconds", "log_to", *Runtime.model_fields}
 
 
-class TrainConfig(SyntheticOptions, SourceOptions, SaeOptions):
-    """Train an SAE, or a transcoder, from a model or from stored or synthetic activations."""
+class TrainConfig(SyntheticOptions, LayerJobs, SaeOptions):
+    """Train SAEs, transcoders or a crosscoder, from a model or from stored or synthetic activations."""
 
     common = "model", "layer", "data", "activations", "out", "tokens", "arch", "width", "k", "l0", "whitening"
 
@@ -206,8 +212,6 @@ class TrainConfig(SyntheticOptions, SourceOptions, SaeOptions):
     """Also send the log there."""
     checkpoint_seconds: Positive = 300.0
     """Time between checkpoints."""
-    out: Folder
-    """The folder to write."""
 
     record_name = "run.json"
 
@@ -215,8 +219,47 @@ class TrainConfig(SyntheticOptions, SourceOptions, SaeOptions):
     def _check_source(self) -> Self:
         if not self.synthetic and (unused := self.changed(*SyntheticOptions.model_fields)):
             raise ValueError(f"{unused[0]} needs --synthetic")
+        if self.init and (self.is_per_layer or self.reads_every_layer):
+            raise ValueError("--init is for one --layer at a time")
         return self
 
     @property
     def order_seed(self) -> int:
         return self.seed if self.data_seed is None else self.data_seed
+
+
+class DiffConfig(SourceOptions, SaeOptions):
+    """Find the latents that belong to one of two models alone, with a crosscoder."""
+
+    common = "layer", "data", "out", "tokens", "width", "k"
+    paired = ("revision",)
+
+    model: Annotated[None, NOT_AN_OPTION] = None
+    second_model: Annotated[None, NOT_AN_OPTION] = None
+    transcode: Annotated[Literal[False], NOT_AN_OPTION] = False
+    input_layer: Annotated[None, NOT_AN_OPTION] = None
+    cross_layer: Annotated[Literal[False], NOT_AN_OPTION] = False
+    crosscode: Annotated[Literal[True], NOT_AN_OPTION] = True
+    skip: Annotated[Literal[False], NOT_AN_OPTION] = False
+    init: Annotated[None, NOT_AN_OPTION] = None
+    layer: Layer
+    """The block whose output is compared, counted from 0; a SAELens hook name; or a module."""
+    arch: Annotated[str, AfterValidator(str.lower)] = "batchtopk"
+    """The crosscoder's: batchtopk, topk or jumprelu. An L1 penalty makes shared latents look specific."""
+    profile_tokens: Count = 500_000
+    """Tokens on which latents are then checked, and from which their contexts come."""
+    checkpoint_seconds: Positive = 300.0
+    """Time between checkpoints."""
+    out: Folder
+    """The folder to write."""
+
+    record_name = "diff.json"
+    run_folder: ClassVar[str] = "crosscoder"
+
+    @classmethod
+    def recorded(cls, folder: Path) -> dict[str, Any]:
+        """The crosscoder's run has recorded all but one of the options."""
+        of_run = TrainConfig.recorded(folder / cls.run_folder)
+        of_run |= {"arch": of_run.get("arch", "topk")} if of_run else {}
+        own = read_record(path) if (path := folder / "diff.json").is_file() else {}
+        return {name: each for name, each in (of_run | own).items() if name in cls.options()}

@@ -65,7 +65,8 @@ def _seconds(context: EvalContext, budget: Budget, sae: SAE, saes: int) -> float
     seconds = budget.unread * reading + saes * budget.tokens * encoding
     if "core" in config.metrics:
         head = hooked.files.vocabulary.size / (12 * hooked.files.config.get_text_config().hidden_size)
-        later = (hooked.files.depth - hooked.depth + head) / max(hooked.depth, 1)
+        skipped = 0 if hooked.layout.cross_layer else hooked.depth
+        later = (hooked.files.depth - skipped + head) / max(hooked.depth, 1)
         seconds += (1 + saes) * min(config.ce_tokens, sum(map(len, context.core_texts))) * reading * later
     return seconds
 

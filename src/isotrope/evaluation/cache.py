@@ -39,7 +39,7 @@ class ActivationCache:
     def missing(self, texts: Sequence[np.ndarray]) -> tuple[int, int]:
         """The tokens that the model has to read, and their bytes. What is here already is kept."""
         sizes = []
-        for group in _groups(texts):
+        for group in _groups(texts, self.hooked.layout.sources):
             if (path := self._path(own := [texts[i] for i in group])).exists():
                 self.room.use(path)
             else:
@@ -50,7 +50,7 @@ class ActivationCache:
         """Texts come by length, so that batches need next to no padding. Equal lengths keep their order."""
         done, quiet = 0, self.quiet or not self.missing(texts)[0]
         with Progress(f"read {title}", sum(map(len, texts)), quiet) as progress:
-            for group in _groups(texts):
+            for group in _groups(texts, self.hooked.layout.sources):
                 own = [texts[i] for i in group]
                 lengths, tokens = torch.tensor(list(map(len, own))), torch.from_numpy(np.concatenate(own))
                 parts = lengths, tokens, self._activations(own, keep)
@@ -89,10 +89,10 @@ class ActivationCache:
             yield from (each[: len(text)] for each, text in zip(x, batch, strict=True))
 
 
-def _groups(texts: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
+def _groups(texts: Sequence[np.ndarray], sources: int) -> Iterator[np.ndarray]:
     order = np.argsort([-len(text) for text in texts], kind="stable")
     while len(order):
         # A multiple of 16, so that SAEBench's batches of contexts never span two shards.
-        size = min(max(SHARD_TOKENS // len(texts[order[0]]) // 16, 1) * 16, SHARD_TEXTS)
+        size = min(max(SHARD_TOKENS // sources // len(texts[order[0]]) // 16, 1) * 16, SHARD_TEXTS)
         yield order[:size]
         order = order[size:]

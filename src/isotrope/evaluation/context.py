@@ -54,7 +54,8 @@ class EvalContext:
         folder, coding = target.calibrate(hooked, config.precision, room.root)
         if "core" in config.metrics:
             hooked.weights.check(range(hooked.files.depth), head=True)
-            if ladder := later_precisions(hooked.device, config.precision):
+            ladder = later_precisions(hooked.device, config.precision)
+            if ladder and not hooked.layout.is_joint:
                 calibrate_later_blocks(hooked, sample_contexts(hooked.files), ladder)
         self.cache = ActivationCache(folder, room, hooked, coding, config.quiet)
         self.keeps_tasks = True  # whether their tokens' activations go to the cache
@@ -130,7 +131,7 @@ class EvalContext:
         return {
             "model": without_paths(hooked.files.name),
             "revision": hooked.files.revision,
-            "module": hooked.point.name,
+            "module": hooked.name,
             "precision": hooked.precision.name,
             "later_precision": hooked.later_precision.name,
             "max_norm": hooked.exclusion.max_norm,

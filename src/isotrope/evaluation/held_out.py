@@ -1,7 +1,7 @@
 """Scores on what a source has held out, which close a training run."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -10,20 +10,23 @@ import torch
 from torch import Tensor
 
 from isotrope.activations.exclusion import Exclusion
-from isotrope.activations.from_model import ModelSource
+from isotrope.activations.from_model import ModelSource, held_out_side_by_side, share_passes
 from isotrope.activations.hooked_model import HookedModel
-from isotrope.activations.models import ModelFiles
+from isotrope.activations.joint_model import hooked_at, model_files
 from isotrope.activations.source import Source
 from isotrope.activations.stages import needs_stages
 from isotrope.errors import InputError
-from isotrope.evaluation.model_loss import Scored, model_loss
+from isotrope.evaluation.intervals import OF_PART
+from isotrope.evaluation.model_loss import CE_HEADLINES, Scored, model_loss
 from isotrope.evaluation.reconstruction import independent, reconstruction
 from isotrope.formats import load
 from isotrope.formats.common import unrecorded_data
 from isotrope.resources import memory_of
 from isotrope.sae import SAE
+from isotrope.text.chats import ChatOptions
 from isotrope.text.held_out import TrainedOn
 from isotrope.text.padding import typical_count
+from isotrope.whitening import Whitener
 
 CE_TOKENS = 8192
 DOMINANT_SHARE = 0.95
@@ -38,8 +41,9 @@ class HeldOut(NamedTuple):
     token_documents: Tensor | None
 
     @classmethod
-    def of(cls, source: Source) -> Self:
-        rows, contexts = source.held_out(), source.held_out_contexts()
+    def of(cls, source: Source, rows: Tensor | None = None) -> Self:
+        """`rows` are its held-out ones, if those have been read."""
+        rows, contexts = source.held_out() if rows is None else rows, source.held_out_contexts()
         unknown = (
             torch.zeros(len(rows), dtype=torch.int64),
             None if contexts is None else torch.zeros_like(contexts),
@@ -77,7 +81,7 @@ def in_groups(saes: Iterable[SAE], texts: int = 0) -> Iterator[list[SAE]]:
     for sae in saes:
         room = room or GROUP_SHARE * min(memory_of(sae.device), memory_of(torch.device("cpu")))
         group.append(sae)
-        if (size := size + 2 * sae.W_enc.nbytes + 8 * texts * min(sae.width, 10_000)) >= room:
+        if (size := size + sae.nbytes + 8 * texts * min(sae.width, 10_000)) >= room:
             yield group
             group, size = [], 0
     if group:
@@ -85,10 +89,18 @@ def in_groups(saes: Iterable[SAE], texts: int = 0) -> Iterator[list[SAE]]:
 
 
 def held_out_scores(
-    folders: Sequence[Path], source: Source, device: torch.device, with_model: bool
+    folders: Mapping[Source, Sequence[Path]], device: torch.device, with_model: bool
+) -> Iterator[tuple[Path, tuple[dict[str, Any], list[str]]]]:
+    """Scores each SAE as it was saved, and says what the scores hide. Several sources are layers."""
+    for source, rows in zip(folders, held_out_side_by_side(list(folders)), strict=True):
+        share_passes([source])
+        scores = _of_source(folders[source], source, HeldOut.of(source, rows), device, with_model)
+        yield from zip(folders[source], scores, strict=True)
+
+
+def _of_source(
+    folders: Sequence[Path], source: Source, everything: HeldOut, device: torch.device, with_model: bool
 ) -> Iterator[tuple[dict[str, Any], list[str]]]:
-    """Scores each SAE as it was saved, and says what the scores hide."""
-    everything = HeldOut.of(source)
     hooked = model_of(source, device) if with_model else "its study scores it"
 
     def trained_on(sae: SAE) -> list[int]:
@@ -102,12 +114,16 @@ def held_out_scores(
             held_out = unseen or everything
             for sae, loss in zip(saes, _losses(saes, hooked, held_out), strict=True):
                 core = _core(sae, held_out.rows)
-                scores = {"explained_variance": core["explained_variance"], "l0": core["l0"]}
+                scores: dict[str, Any] = {"explained_variance": core["explained_variance"], "l0": core["l0"]}
                 scores |= {
                     "dead_share": 1 - core["frac_alive"],
-                    **loss,
+                    **{name: value for name, value in loss.items() if OF_PART not in name},
                     "held_out_tokens": len(held_out.rows),
                 }
+                for key, value in (core | loss).items():
+                    name, _, part = key.partition(OF_PART)
+                    if part:
+                        scores.setdefault("parts", {}).setdefault(part, {})[name] = value
                 yield (
                     scores,
                     [
@@ -126,14 +142,15 @@ def _losses(saes: list[SAE], hooked: HookedModel | str, held_out: HeldOut) -> li
     if isinstance(hooked, str):
         return [{"ce_loss_score": None, "ce_skipped": hooked}] * len(saes)
     try:
-        losses = model_loss(saes, hooked, held_out.model_batches(hooked, CE_TOKENS), 0, needs_stages(hooked))
+        in_stages = not hooked.layout.is_joint and needs_stages(hooked)
+        losses = model_loss(saes, hooked, held_out.model_batches(hooked, CE_TOKENS), 0, in_stages)
     except InputError as error:
         # The SAEs are trained and saved, whatever becomes of this figure.
         return _losses(saes, str(error), held_out)
     if np.isnan(losses[0]["ce_loss_without_sae"][0]):
         return _losses(saes, "no token that counts is followed by another", held_out)
     return [
-        {name: float(figures[name][0]) for name in ("ce_loss_score", "ce_loss_increase")}
+        {key: float(draws[0]) for key, draws in figures.items() if key.partition(OF_PART)[0] in CE_HEADLINES}
         for figures in losses
     ]
 
@@ -155,7 +172,7 @@ def _hidden_by_variance(sae: SAE, rows: Tensor, source: Source) -> Iterator[str]
                 f"This data has an earlier release's limit on norms. Without its {counts.high_norm:,} "
                 f"largest tokens, explained variance is {_core(sae, rows[kept])['explained_variance']:.4f}."
             )
-    if sae.whitener is None:
+    if not isinstance(sae.whitener, Whitener):
         return
     variances, order = sae.whitener.variances.sort(descending=True)
     shares = variances.cumsum(0) / variances.sum()
@@ -181,8 +198,9 @@ def model_of(source: Source, device: torch.device) -> HookedModel | str:
     if origin.model is None or origin.module is None:
         return "these activations come from no known model"
     try:
-        files = ModelFiles(origin.model, origin.revision)
-        hooked = HookedModel(files, origin.module, device, source.layout.transcodes, origin.input_module)
+        second = origin.second and (origin.second["model"], origin.second["revision"])
+        files = model_files(origin.model, origin.revision, ChatOptions(), second or None)
+        hooked = hooked_at(files, origin.module, device, source.layout.transcodes, origin.input_module)
         hooked.front()  # A store is often trained on where its model is out of reach.
     except InputError as error:
         return str(error)

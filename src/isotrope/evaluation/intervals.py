@@ -18,6 +18,8 @@ FEWEST_UNITS = 50
 # A few documents hold much of the loss, and a sample that lacks them also understates the spread.
 HEAVY_TAILS = 1.15
 Draws = np.ndarray  # [1 + RESAMPLES]
+# Between the name of a figure and the layer or model that it is of, as in "l0/layer 3".
+OF_PART = "/"
 
 
 class Estimate(TypedDict):

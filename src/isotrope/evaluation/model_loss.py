@@ -10,12 +10,15 @@ from torch import Tensor
 
 from isotrope.activations.divergence import loss_sums
 from isotrope.activations.hooked_model import HookedModel
+from isotrope.activations.joint_model import JointModel
 from isotrope.activations.stages import Stages
-from isotrope.evaluation.intervals import UNITS, Draws, for_units, ratio, resample_weights
-from isotrope.sae import SAE
+from isotrope.evaluation.intervals import OF_PART, UNITS, Draws, for_units, mean_of, ratio, resample_weights
+from isotrope.formats.common import source_names
+from isotrope.sae import SAE, CrossLayerTranscoder
 from isotrope.text.padding import by_length, token_ids
 
 Logits = Callable[[Tensor, Tensor], Tensor]
+CE_HEADLINES = "ce_loss_score", "ce_loss_increase"
 
 
 class Scored(NamedTuple):
@@ -48,22 +51,59 @@ def _spliced(saes: Sequence[SAE], hooked: HookedModel, batches: Iterable[Scored]
 def model_loss(
     saes: Sequence[SAE], hooked: HookedModel, batches: Iterable[Scored], seed: int, in_stages: bool = False
 ) -> list[dict[str, Draws]]:
-    """The SAEs share the clean pass. `in_stages` holds all batches at once instead of all of the model."""
-    spliced: Iterable[_Spliced] = _spliced(saes, hooked, batches)
-    logits: Logits = hooked.logits
+    """The SAEs share the clean pass. `in_stages` holds all batches at once instead of all of the model.
+
+    A crosscoder is spliced in at one layer or model at a time, and the whole's figures are their mean.
+    """
+    # What a cross-layer transcoder gives depends on its own earlier output, so it runs with the model.
+    replacing = [sae for sae in saes if isinstance(sae, CrossLayerTranscoder)]
+    spliced: Iterable[_Spliced] = _spliced([] if replacing else saes, hooked, batches)
+    places: list[tuple[Logits, Logits]] = [
+        (part.logits, _Floor(part)) for part in ([hooked] if replacing else hooked.parts)
+    ]
     if in_stages:
         spliced, stages = list(spliced), Stages(hooked)
         stages.advance([(each.tokens, each.values) for each in spliced])
-        logits = stages.logits
-    floor = logits if in_stages else _Floor(hooked)
-    rows, documents = [], []
+        places = [(stages.logits, stages.logits)]
+    rows, documents = [list[Tensor]() for _ in places], []
     for tokens, kept, own, values in spliced:
         documents.append(own)
         size = max(hooked.logit_tokens // tokens.shape[1], 1)
         for ids, counted, *parts in zip(*(each.split(size) for each in (tokens, kept, *values)), strict=True):
-            outputs = ((floor if i == 1 else logits)(ids, x) for i, x in enumerate(parts))
-            rows.append(_sums(outputs, ids, counted, hooked.exclusion.special_ids))
-    sums = torch.cat(rows).cpu().double()  # [contexts, 2 + SAEs, losses, (positions, sum)]
+            for place, (logits, floor) in enumerate(places):
+                written = (x.chunk(len(places), -1)[place].contiguous() for x in parts)
+                outputs = itertools.chain(
+                    ((floor if i == 1 else logits)(ids, x) for i, x in enumerate(written)),
+                    (_all_replaced(sae, hooked, ids, counted) for sae in replacing),
+                )
+                rows[place].append(_sums(outputs, ids, counted, hooked.exclusion.special_ids))
+    by_place = [_figures(torch.cat(each).cpu().double(), documents, seed) for each in rows]
+    return [_together(sae, own) for sae, *own in zip(saes, *by_place, strict=True)]
+
+
+def _all_replaced(sae: CrossLayerTranscoder, hooked: HookedModel, tokens: Tensor, kept: Tensor) -> Tensor:
+    """The logits with the transcoder in the place of all its MLPs at once."""
+    total = torch.zeros(int(kept.sum()), sae.d_out, device=sae.device)
+
+    def replacement(layer: int, x: Tensor, output: Tensor) -> Tensor:
+        own, read = sae.layers[layer], x[kept]
+        sae.add_output(total, layer, own.output(own.encode(read, sparse=True), read))
+        return output.index_put((kept,), total.split(sae.d, 1)[layer].to(output.device))
+
+    assert isinstance(hooked, JointModel)
+    return hooked.replaced_logits(tokens, replacement)
+
+
+def _together(sae: SAE, places: list[dict[str, Draws]]) -> dict[str, Draws]:
+    if len(places) == 1:
+        return places[0]
+    named = dict(zip(source_names(sae), places, strict=True))
+    each = {f"{key}{OF_PART}{name}": own[key] for key in CE_HEADLINES for name, own in named.items()}
+    return {key: mean_of([own[key] for own in places]) for key in places[0]} | each
+
+
+def _figures(sums: Tensor, documents: list[Tensor], seed: int) -> list[dict[str, Draws]]:
+    """For each SAE. `sums` is [contexts, 2 + SAEs, losses, (positions, sum)]."""
     units = sums.new_zeros(UNITS, *sums.shape[1:]).index_add_(0, torch.cat(documents) % UNITS, sums).numpy()
     units = units[units[:, 0, -1, 0] > 0]
     totals = np.tensordot(resample_weights(len(units), np.random.default_rng([seed, 1])), units, 1)
@@ -72,7 +112,7 @@ def model_loss(
         _ce_figures(ce, i)
         | {f"{name}_all_targets": draws for name, draws in _ce_figures(ce_all_targets, i).items()}
         | {"kl_div_score": 1 - ratio(kl[i], kl[1]), "kl_div_with_sae": kl[i], "kl_div_with_ablation": kl[1]}
-        for i in range(2, 2 + len(saes))
+        for i in range(2, sums.shape[1])
     )
     return [for_units(each, units[:, 0, -1, 0]) for each in figures]
 

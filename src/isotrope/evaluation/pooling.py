@@ -16,6 +16,7 @@ from isotrope.evaluation.tasks import Problem
 from isotrope.kernels import SparseCode
 from isotrope.kernels.matmul import linear
 from isotrope.sae import SAE, TopK
+from isotrope.whitening import Whitener
 
 ENCODED_AT_ONCE = 2048
 
@@ -99,7 +100,9 @@ def _mean_latents(sae: SAE, x: Tensor, owners: Tensor, counts: Tensor) -> sparse
 def _pooled_latents(sae: SAE, pooled: sparse.csr_array) -> PooledLatents:
     decoder, at_zero = sae.W_dec.detach().cpu(), sae.encode(torch.zeros(1, sae.d_in))[0].cpu()
     scale = (
-        linear(decoder, sae.whitener.matrix.float()).norm(dim=1) if sae.whitener else torch.ones(sae.width)
+        linear(decoder, sae.whitener.matrix.float()).norm(dim=1)
+        if isinstance(sae.whitener, Whitener)
+        else torch.ones(sae.width)
     )
     return PooledLatents(pooled, decoder.numpy(), at_zero.numpy(), scale.numpy())
 

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from isotrope.errors import InputError
-from isotrope.evaluation.intervals import UNITS, Draws, for_units, ratio, resample_weights
+from isotrope.evaluation.intervals import OF_PART, UNITS, Draws, for_units, mean_of, ratio, resample_weights
 from isotrope.evaluation.metrics import TOKEN_METRICS, Encoded
+from isotrope.formats.common import source_names
 from isotrope.kernels import SparseCode
-from isotrope.sae import SAE
+from isotrope.sae import SAE, CrossLayerTranscoder
 
 # Firing counts are resampled in fewer groups of documents, to bound their memory.
 COUNT_GROUPS = 127
@@ -53,6 +54,8 @@ class TokenFigures:
         self._centre = target.mean(0) if self._centre is None else self._centre
         batch, centred = Encoded(sae, x, target, code, sae.output(code, x)), target - self._centre
         figures = _per_token(target, batch.x_hat, code) | {"spread": centred.square().sum(1)}
+        if sae.layout.is_joint:
+            figures |= _per_source(sae, (target - batch.x_hat).square(), centred.square(), code)
         for name, metric in self._own.items():
             values = figures[f"own {name}"] = metric(batch)
             if not isinstance(values, Tensor) or values.shape != (len(x),):
@@ -84,6 +87,8 @@ class TokenFigures:
             **{name: sums[name] / tokens for name in _MEANS},
             "relative_reconstruction_bias": sums["batch_bias"] / batches,
         }
+        if self.sae.layout.is_joint:
+            core |= _of_sources(self.sae, sums, mean_offset)
         used = self._group_sizes > 0
         frequencies = _frequencies(self._fired.cpu()[used].numpy(), self._group_sizes[used].numpy(), rng)
         # Ours come last, so that a user's metric cannot pass for one of them.
@@ -126,6 +131,28 @@ def _per_token(x: Tensor, x_hat: Tensor, code: SparseCode) -> dict[str, Tensor]:
         # To first order, so that the tokens' mean is the batch's ratio.
         "batch_bias": (bias + (norm_out.square() - bias * overlap) / overlap.mean()) / len(x),
     }
+
+
+def _per_source(sae: SAE, errors: Tensor, spreads: Tensor, code: SparseCode) -> dict[str, Tensor]:
+    """For each token and each layer or model, from the squares in each column."""
+    sums = {"error": errors, "spread": spreads}
+    sums = {name: each.unflatten(1, (sae.layout.sources, -1)).sum(2) for name, each in sums.items()}
+    if isinstance(sae, CrossLayerTranscoder):
+        widths = torch.tensor(sae.starts, device=sae.device).diff()
+        layer_of = torch.eye(len(widths), device=sae.device).repeat_interleave(widths, 0)
+        sums["l0"] = code.with_values((code.values != 0).float()).times(layer_of)
+    return {f"{name} {i}": own for name, each in sums.items() for i, own in enumerate(each.T)}
+
+
+def _of_sources(sae: SAE, sums: dict[str, np.ndarray], mean_offset: np.ndarray) -> dict[str, Draws]:
+    """The whole's explained variance is the mean of theirs, or the largest activations would decide it."""
+    names, tokens, explained, l0 = source_names(sae), sums["tokens"], {}, {}
+    for i, (name, offset) in enumerate(zip(names, np.split(mean_offset, len(names), 1), strict=True)):
+        variance = sums[f"spread {i}"] / tokens - (offset**2).sum(1)
+        explained[f"explained_variance{OF_PART}{name}"] = 1 - ratio(sums[f"error {i}"] / tokens, variance)
+        if sae.layout.cross_layer:
+            l0[f"l0{OF_PART}{name}"] = sums[f"l0 {i}"] / tokens
+    return {"explained_variance": mean_of(list(explained.values()))} | explained | l0
 
 
 def _frequencies(fired: np.ndarray, tokens: np.ndarray, rng: np.random.Generator) -> dict[str, Draws]:

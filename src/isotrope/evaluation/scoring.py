@@ -59,6 +59,8 @@ def score(
     for scores, sae in scored:
         if "core" in config.metrics and isinstance(sae, Basis):
             scores.skipped[f"core on {scores.name}"] = "a change of basis loses nothing"
+        if (layout := context.hooked.layout).is_joint and TASK_METRICS.keys() & {*config.metrics}:
+            scores.skipped["the tasks"] = f"their probes read one layer, and this is {layout.kind}"
         if "recovery" in config.metrics and config.changed("metrics"):
             scores.skipped["recovery"] = "only synthetic data has known features"
     on_core = on_core if of_tokens(config.metrics) else None

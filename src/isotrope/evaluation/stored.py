@@ -1,8 +1,6 @@
 """`eval --activations`: core figures on a store's held-out tokens, or on the user's own arrays."""
 
-import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -91,8 +89,8 @@ def _within_limit(
     exclusion, (own, ratio) = None, norm_limits(sae, config)
     for rows, documents in batches:
         if exclusion is None:
-            measured = Exclusion.calibrated(sae.layout.targets(rows), None, (), ratio)
-            exclusion = Exclusion((), min(own, measured.max_norm or math.inf))
+            targets = sae.layout.targets(rows)
+            exclusion = Exclusion.calibrated(targets, None, (), ratio, sae.layout.sources).at_most(own)
         kept, _ = exclusion.apply(rows, layout=sae.layout)
         yield rows[kept], documents[kept]
 
@@ -116,8 +114,7 @@ def _on_store(
         if isinstance(hooked, str):
             scores.skipped |= {"the CE loss score": hooked} if hooked else {}
         else:
-            limit = min(norm_limits(sae, config)[0], store.exclusion.max_norm or math.inf)
-            hooked.exclusion = replace(store.exclusion, max_norm=limit)
+            hooked.exclusion = store.exclusion.at_most(norm_limits(sae, config)[0])
             figures |= model_loss(
                 [sae], hooked, held_out.model_batches(hooked, config.ce_tokens), config.seed
             )[0]
@@ -127,11 +124,20 @@ def _on_store(
 
 def check_origin(sae: SAE, name: str, store: Store, transfer: bool) -> None:
     ours, origin = sae.metadata.get("isotrope", {}), store.provenance
+    seconds = [
+        each.get("model_content") or each.get("revision")
+        for each in (ours.get("second"), origin.second)
+        if each
+    ]
+    if not transfer and len(set(seconds)) > 1:
+        raise InputError(
+            f"{name} had another second model than {store.folder}; add --transfer if that is meant"
+        )
     for key in () if transfer else ("module", "model_content", "revision"):
         if (
             ours.get(key)
             and getattr(origin, key)
-            and not same_content(*sorted([ours[key], getattr(origin, key)], key=len))
+            and not same_content(*sorted(map(str, [ours[key], getattr(origin, key)]), key=len))
         ):
             what = (
                 f"{ours[key]}, not {origin.module}"

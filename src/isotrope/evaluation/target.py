@@ -1,7 +1,8 @@
 """The model, hook point and excluded tokens that an SAE is to be run with."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,11 @@ from isotrope.activations.coding import Coding
 from isotrope.activations.exclusion import Exclusion
 from isotrope.activations.hook_points import locate_spans
 from isotrope.activations.hooked_model import HookedModel
+from isotrope.activations.joint_model import Layers, hooked_at, model_files
 from isotrope.activations.mixed_precision import PRECISIONS, reduced_precisions
 from isotrope.activations.models import ModelFiles
 from isotrope.config import UseOptions
+from isotrope.config.base import as_tuple
 from isotrope.errors import InputError, explained
 from isotrope.fingerprints import same_content
 from isotrope.formats.common import (
@@ -26,6 +29,7 @@ from isotrope.formats.common import (
     recorded_layer,
     recorded_model,
     recorded_revision,
+    recorded_second,
 )
 from isotrope.layout import Layout
 from isotrope.paths import cache_folder, expanded, is_hub_id
@@ -42,17 +46,18 @@ SAMPLE_TOKENS = 32_768
 class EvalTarget:
     model: str
     revision: str | None
-    layer: int | str
+    layer: Layers
     # The lower of two limits on norms holds: the SAE's own, and one to be measured as --max-norm-ratio says.
     max_norm: float
     max_norm_ratio: float | None
     transcodes: bool = False
-    input_layer: str | None = None
+    input_layer: Layers | None = None
     chat: ChatOptions = ChatOptions()  # noqa: RUF009  # A tuple.
+    second: tuple[str, str | None] | None = None  # a crosscoder's second model, and its revision
 
     def hooked(self, device: torch.device) -> HookedModel:
-        files = ModelFiles(self.model, self.revision, self.chat)
-        return HookedModel(files, self.layer, device, self.transcodes, self.input_layer)
+        files = model_files(self.model, self.revision, self.chat, self.second)
+        return hooked_at(files, self.layer, device, self.transcodes, self.input_layer)
 
     def calibrate(
         self, hooked: HookedModel, precision: str, cache: Path | None = None
@@ -69,6 +74,9 @@ class EvalTarget:
             files.vocabulary.special,
             hooked.device.type,
         ]
+        if self.second:
+            second = hooked.parts[1].files
+            key += [second.content or second.name, second.revision]
         folder = (cache or cache_folder()) / digest(stamped({"of": key, "in": str(ladder)}))
         if not (path := folder / "calibration.json").exists():
             with explained(f"cannot create {folder}", OSError):
@@ -79,19 +87,16 @@ class EvalTarget:
                 "median_norm": found.median_norm,
                 "precision": found.precision,
                 "float16_suffices": found.in_floats.dtype == torch.float16,
-                "columns": [hooked.layout.columns, hooked.layout.predicts[0].start],
+                "columns": [hooked.layout.columns, *hooked.layout.stored().values()],
             }
             write_json(path, measured)
         with entries_of(path):
             measured = read_json(path)
             hooked.use(PRECISIONS[measured["precision"]])
             hooked.layout, ratio = Layout.of(*measured["columns"]), self.max_norm_ratio
-            limit = min(
-                self.max_norm, ratio * measured["median_norm"] if ratio else measured["exclusion"]["max_norm"]
-            )
-            hooked.exclusion = Exclusion(
-                tuple(files.vocabulary.special), limit if math.isfinite(limit) else None
-            )
+            rule = Exclusion.from_stored(measured["exclusion"])
+            rule = replace(rule, max_norm=ratio * measured["median_norm"]) if ratio else rule
+            hooked.exclusion = rule.at_most(self.max_norm)
             return folder, Coding(torch.float16 if measured["float16_suffices"] else torch.float32)
 
 
@@ -128,9 +133,17 @@ def target_of(sae: SAE, name: str, config: UseOptions) -> EvalTarget:
         ours["chat_template"] if is_hub_id(ours.get("chat_template") or "") else None
     )
     chat = ChatOptions(template, config.roles or tuple(ours.get("roles", ())))
-    return EvalTarget(
-        model, revision, layer, *norm_limits(sae, config), sae.layout.transcodes, input_layer, chat
-    )
+    limits, second = norm_limits(sae, config), _second_model(sae, name, config)
+    return EvalTarget(model, revision, layer, *limits, sae.layout.transcodes, input_layer, chat, second)
+
+
+def _second_model(sae: SAE, name: str, config: UseOptions) -> tuple[str, str | None] | None:
+    if (given := config.changed("second_model", "second_revision")) and not sae.layout.shares_whitener:
+        raise InputError(f"{given[0]} is for a crosscoder of two models, which {name} is not")
+    if config.second_model:
+        return config.second_model, config.second_revision
+    recorded = recorded_second(sae, name)
+    return recorded and (recorded[0], config.second_revision or recorded[1])
 
 
 def norm_limits(sae: SAE, config: UseOptions) -> tuple[float, float | None]:
@@ -144,6 +157,8 @@ def norm_limits(sae: SAE, config: UseOptions) -> tuple[float, float | None]:
 
 
 def check_layout(sae: SAE, name: str, layout: Layout, place: str) -> None:
+    if sae.layout.is_joint != layout.is_joint:
+        raise InputError(f"{name} is {sae.layout.kind}, but {place} is read for {layout.kind}")
     if sae.layout.transcodes != layout.transcodes:
         raise InputError(
             f"{name} is {'a' if sae.layout.transcodes else 'no'} transcoder, unlike what {place} is read for"
@@ -153,10 +168,12 @@ def check_layout(sae: SAE, name: str, layout: Layout, place: str) -> None:
 
 
 def check_place(sae: SAE, name: str, hooked: HookedModel, transfer: bool) -> None:
-    check_layout(sae, name, hooked.layout, f"{hooked.point.name} of {hooked.files.name or 'this model'}")
-    if (own := recorded_layer(sae)) and not transfer:
-        asked = locate_spans(hooked.files.skeleton, own, sae.layout.transcodes, recorded_input(sae))
-        for its, used in zip(map(hooked.proven, asked), hooked.points, strict=True):
+    check_layout(sae, name, hooked.layout, f"{hooked.name} of {hooked.files.name or 'this model'}")
+    if transfer or not (own := recorded_layer(sae)):
+        return
+    for part, layer, input_layer in zip(hooked.parts, as_tuple(own), cycle(as_tuple(recorded_input(sae)))):
+        asked = locate_spans(part.files.skeleton, layer, sae.layout.transcodes, input_layer)
+        for its, used in zip(map(part.proven, asked), part.points, strict=True):
             if its.hook_name != used.hook_name:
                 raise InputError(
                     f"{name} was trained on {its.name}, not {used.name}; add --transfer if that is meant"
@@ -165,12 +182,12 @@ def check_place(sae: SAE, name: str, hooked: HookedModel, transfer: bool) -> Non
 
 def check_compatible(sae: SAE, name: str, hooked: HookedModel, transfer: bool) -> None:
     """An SAE on the wrong activations should get an error, not a score."""
-    check_layout(sae, name, hooked.layout, place := f"{hooked.point.name} of {hooked.files.name}")
-    if transfer:
-        return
-    surely_its_model = check_model(sae, name, hooked.files)
+    ours, place = sae.metadata.get("isotrope", {}), f"{hooked.name} of {hooked.files.name}"
+    if not transfer and (second := ours.get("second")) and len(hooked.parts) == 2:
+        _check_model(second["model"], second, name, hooked.parts[1].files)
+    trusted = transfer or _check_model(sae.metadata.get("model_name"), ours, name, hooked.files)
     check_place(sae, name, hooked, transfer)
-    if surely_its_model:
+    if trusted:
         return
     rows = hooked.read(tokens := sample_contexts(hooked.files)[:16])
     rows = rows[hooked.kept(rows, tokens)[0]]
@@ -184,9 +201,8 @@ def check_compatible(sae: SAE, name: str, hooked: HookedModel, transfer: bool) -
         raise InputError(f"{name} does worse than the mean on {place}; add --transfer if that is its place")
 
 
-def check_model(sae: SAE, name: str, files: ModelFiles) -> bool:
+def _check_model(own: str | None, ours: dict[str, Any], name: str, files: ModelFiles) -> bool:
     """Refuses a model that is known not to be the SAE's. Returns whether it is known to be."""
-    ours, own = sae.metadata.get("isotrope", {}), sae.metadata.get("model_name")
     for recorded, found in (ours.get("model_content"), files.content), (ours.get("revision"), files.revision):
         if recorded and found:
             if not same_content(recorded, found):

@@ -8,9 +8,10 @@ import torch
 
 from isotrope.devices import pick_device
 from isotrope.errors import InputError, explained
-from isotrope.formats import dictionary_learning, saelens, sparsify
+from isotrope.formats import circuit_tracer, dictionary_learning, saelens, sparsify
 from isotrope.formats.common import refuse
 from isotrope.formats.hub import fetch
+from isotrope.formats.layer_sets import as_one, check_all_begun, layer_folders
 from isotrope.formats.local_models import find_model, remember_model
 from isotrope.formats.readers import local_weights, reader_of
 from isotrope.formats.releases import listing_of, on_the_hub
@@ -19,7 +20,12 @@ from isotrope.sae import SAE, JumpRelu, Relu, TopK
 from isotrope.sae.normalisation import SCALING
 from isotrope.text.held_out import DOCUMENT_KEYS, read_document_keys, write_document_keys
 
-_WRITERS = {"saelens": saelens, "sparsify": sparsify, "dictionary_learning": dictionary_learning}
+_WRITERS = {
+    "saelens": saelens,
+    "sparsify": sparsify,
+    "dictionary_learning": dictionary_learning,
+    "circuit-tracer": circuit_tracer,
+}
 
 
 def load(
@@ -33,9 +39,13 @@ def load(
 
     `source` is a folder or file, `owner/repository[/path]` on the Hub, or SAELens's `release/id`.
     The last part may be given as `sae_id` instead.
+    Transcoders for several layers open as one `CrossLayerTranscoder`.
     """
     source = source if sae_id in (None, "", ".") else f"{os.fspath(source)}/{sae_id}"
-    if (path := expanded(source)).exists():
+    check_all_begun(path := expanded(source))
+    if folders := layer_folders(path):
+        return as_one([load(each, device) for each in folders], path)
+    if path.exists():
         weights = Path(os.path.abspath(local_weights(path)))
     elif (
         isinstance(source, str)
@@ -65,11 +75,20 @@ def _is_on_hub(source: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*(/[^/]+)+/?", source))
 
 
+def check_writable(sae: SAE, format: str) -> None:
+    if format == "circuit-tracer":
+        circuit_tracer.checked(sae)
+    elif format != "saelens":
+        if sae.layout.is_joint:
+            raise InputError(f"{format} cannot hold {sae.layout.kind}")
+        if type(sae.activation) not in (JumpRelu, Relu, TopK):
+            raise InputError(f"{format} cannot hold the activation function of {sae.activation.name}")
+        if sae.normalisation in SCALING:
+            raise InputError(f"{format} cannot hold an SAE that scales each token ({sae.normalisation})")
+
+
 def write_sae(sae: SAE, folder: Path, format: str = "saelens") -> None:
-    if format != "saelens" and type(sae.activation) not in (JumpRelu, Relu, TopK):
-        raise InputError(f"{format} cannot hold the activation function of {sae.activation.name}")
-    if format != "saelens" and sae.normalisation in SCALING:
-        raise InputError(f"{format} cannot hold an SAE that scales each token ({sae.normalisation})")
+    check_writable(sae, format)
     remember_model(sae)
     write_document_keys(folder, sae.training_documents)
     _WRITERS[format].write(sae, folder)

@@ -29,29 +29,47 @@ def hub_id(model_name: str) -> str:
     return next((match.expand(full) for match, full in matches if match), model_name)
 
 
-def recorded_layer(sae: SAE) -> str | None:
-    """Of what it predicts."""
+def _frozen(place: Any) -> Any:
+    return tuple(place) if isinstance(place, list) else place
+
+
+def recorded_layer(sae: SAE) -> Any:
+    """Of what it predicts: a name, a tuple of them, or None."""
     metadata = sae.metadata
-    return (
-        metadata.get("isotrope", {}).get("module")
-        or metadata.get("hook_name_out")
-        or metadata.get("hook_name")
-    )
+    ours = metadata.get("isotrope", {}).get("module")
+    return _frozen(ours or metadata.get("hook_name_out") or metadata.get("hook_name"))
 
 
-def recorded_input(sae: SAE) -> str | None:
+def recorded_input(sae: SAE) -> Any:
     """Where a transcoder reads, if it says. Otherwise that is the input of what it predicts."""
     if (ours := sae.metadata.get("isotrope", {})).get("module"):
-        return ours.get("input_module")
+        return _frozen(ours.get("input_module"))
     read, written = sae.metadata.get("hook_name"), sae.metadata.get("hook_name_out")
-    return read if sae.layout.transcodes and written and read != written else None
+    return _frozen(read) if sae.layout.transcodes and written and read != written else None
 
 
-def input_at(sae: SAE, layer: int | str | None) -> str | None:
+def block_in(place: str) -> int | None:
+    """The number in the name of a hook or a module."""
+    return int(found[1]) if (found := re.search(r"\.(\d+)\b", place)) else None
+
+
+def source_names(sae: SAE) -> list[str]:
+    """For each layer or model that a crosscoder or a cross-layer transcoder predicts."""
+    ours, places = sae.metadata.get("isotrope", {}), recorded_layer(sae) or ()
+    if second := ours.get("second"):
+        names = [Path(each["model"]).name for each in (ours, second)]
+        return names if names[0] != names[1] else [f"{names[0]} ({i})" for i in (1, 2)]
+    blocks = list(map(block_in, places))
+    if None not in blocks and len(set(blocks)) == sae.layout.sources:
+        return [f"layer {block}" for block in blocks]
+    return list(places) or [f"part {i}" for i in range(sae.layout.sources)]
+
+
+def input_at(sae: SAE, layer: object) -> Any:
     """The same when a `layer` may be given. One that read its branch's input does so there too."""
     read, written = recorded_input(sae), recorded_layer(sae)
     is_own_input = read == f"{written}.input" or str(sae.metadata.get("hook_name")).endswith(".hook_in")
-    blocks = {re.search(r"\.\d+\b|$", str(each))[0] for each in (read, written)}  # type: ignore[index]
+    blocks = {block_in(str(each)) for each in (read, written)}
     return None if layer is not None and is_own_input and len(blocks) == 1 else read
 
 
@@ -62,17 +80,26 @@ def recorded_revision(sae: SAE) -> str | None:
     return sae.metadata.get("isotrope", {}).get("revision") or given.get("revision") or step
 
 
+def _located(model: str, origin: dict[str, Any], name: object, flag: str) -> str:
+    # A folder may be called as a model on the Hub is, and yet hold other weights.
+    if not origin.get("model_content"):
+        return hub_id(model)
+    if not Path(model).is_dir():
+        raise InputError(f"{name} was trained on a local model, {Path(model).name}; give {flag} its folder")
+    return model
+
+
 def recorded_model(sae: SAE, name: object) -> str | None:
     """Its Hub id or its folder."""
     model = sae.metadata.get("model_name")
-    # A folder may be called as a model on the Hub is, and yet hold other weights.
-    if model and sae.metadata.get("isotrope", {}).get("model_content"):
-        if not Path(model).is_dir():
-            raise InputError(
-                f"{name} was trained on a local model, {Path(model).name}; give --model its folder"
-            )
-        return model
-    return hub_id(model) if model else None
+    return _located(model, sae.metadata.get("isotrope", {}), name, "--model") if model else None
+
+
+def recorded_second(sae: SAE, name: object) -> tuple[str, str | None] | None:
+    """The same for a crosscoder's second model, with its revision."""
+    if not (second := sae.metadata.get("isotrope", {}).get("second")):
+        return None
+    return _located(second["model"], second, name, "--second-model"), second["revision"]
 
 
 def unrecorded_data(sae: SAE) -> list[str]:
@@ -174,7 +201,7 @@ def mlp_hooks(layer: int | str, reads: str = "mlp.hook_in") -> dict[str, str]:
 
 def block_of(metadata: dict[str, Any]) -> int | None:
     """The block whose output an SAE reads, if it reads one."""
-    match = re.fullmatch(r"blocks\.(\d+)\.hook_resid_(post|pre)", metadata.get("hook_name") or "")
+    match = re.fullmatch(r"blocks\.(\d+)\.hook_resid_(post|pre)", str(metadata.get("hook_name")))
     return int(match[1]) - (match[2] == "pre") if match else None
 
 

@@ -7,6 +7,7 @@ import huggingface_hub
 from huggingface_hub.errors import CacheNotFound, EntryNotFoundError, LocalEntryNotFoundError
 
 from isotrope.errors import InputError, explained
+from isotrope.formats.circuit_tracer import CONFIG
 from isotrope.formats.readers import local_weights, only_weights, reader_of
 from isotrope.text.held_out import DOCUMENT_KEYS
 
@@ -28,6 +29,9 @@ def fetch(source: str, revision: str | None) -> Path:
 
 def _download(repository: str, inside: PurePosixPath, revision: str | None, source: str) -> Path:
     weights, listed = inside, None
+    # Which layers go with a config has to be looked up.
+    if inside.name == CONFIG:
+        inside = inside.parent
     if not reader_of(inside.name):
         folder = str(inside) if inside.parts else None
         tree = huggingface_hub.list_repo_tree(repository, folder, recursive=True, revision=revision)

@@ -17,7 +17,7 @@ _RMS_NORM = r"gemma|llama|mistral|mixtral|qwen|phi-[34]"
 def undo_processing(sae: SAE, source: Path) -> SAE:
     """In place."""
     processing = sae.metadata.get("model_from_pretrained_kwargs") or {}
-    hook, model = sae.metadata.get("hook_name") or "", sae.metadata.get("model_name") or ""
+    hook, model = str(sae.metadata.get("hook_name")), sae.metadata.get("model_name") or ""
     has_rms_norm = re.search(_RMS_NORM, model, re.IGNORECASE)
     if processing.get("fold_ln") and hook.endswith(".hook_in"):
         raise refuse(source, "inputs changed by TransformerLens's fold_ln")

@@ -6,7 +6,15 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from isotrope.errors import InputError
-from isotrope.formats import dictionary_learning, gemma_scope, llama_scope, saelens, single_files, sparsify
+from isotrope.formats import (
+    circuit_tracer,
+    dictionary_learning,
+    gemma_scope,
+    llama_scope,
+    saelens,
+    single_files,
+    sparsify,
+)
 from isotrope.formats.releases import Listing
 from isotrope.sae import SAE
 
@@ -45,7 +53,8 @@ READERS = [
     Reader(r"params\.safetensors", gemma_scope.read_second, ("config.json",)),
     Reader(r"final\.safetensors", llama_scope.read, ("../hyperparams.json",)),
     Reader(r"layer\d+\.sae\.pt", single_files.read_qwen_scope),
-    Reader(r"layer_\d+\.safetensors", single_files.read_mlp_transcoder, ("config.yaml",)),
+    Reader(r"layer_\d+\.safetensors", circuit_tracer.read_layer, (circuit_tracer.CONFIG,)),
+    Reader(r"config\.yaml", circuit_tracer.read, circuit_tracer.FILES),
     Reader(r".+-SAE-l\d+\.pth?", single_files.read_linear_layers),
     Reader(r"gpt2-small_L\d+_Hcat_z_.+\.pt", single_files.read_gpt2_heads, ("{}_cfg.json",)),
 ]
@@ -57,7 +66,14 @@ def reader_of(name: str) -> Reader | None:
 
 def only_weights(files: Iterable[str], source: object) -> str:
     """Among a folder's files. Those of the folder itself come before those further down."""
-    found = sorted(file for file in files if reader_of(PurePosixPath(file).name))
+    names = set(files)
+    if circuit_tracer.CONFIG in names and names & {*circuit_tracer.SECOND_LAYER}:
+        return circuit_tracer.CONFIG
+    found = sorted(
+        file
+        for file in names
+        if reader_of(name := PurePosixPath(file).name) and name != circuit_tracer.CONFIG
+    )
     if not found:
         raise InputError(f"{source} holds no SAE in a format that isotrope knows")
     if len(found := [file for file in found if "/" not in file] or found) > 1:

@@ -11,23 +11,27 @@ from torch import Tensor
 
 from isotrope.activations.source import Provenance
 from isotrope.architectures import Architecture, architecture_named
+from isotrope.config.base import as_tuple
 from isotrope.errors import InputError, explained
 from isotrope.formats.common import Tensors, for_unscaled_inputs, refuse, without_paths
 from isotrope.formats.processing import undo_processing
 from isotrope.formats.releases import Listing
+from isotrope.layout import Layout
 from isotrope.recipe import Recipe
-from isotrope.sae import SAE, JumpRelu, Relu, TopK, Transcoder
+from isotrope.sae import SAE, Crosscoder, CrossLayerTranscoder, JumpRelu, Relu, TopK, Transcoder
 from isotrope.sae.activations import Activation, gated_as_jumprelu
 from isotrope.sae.normalisation import SCALING
 from isotrope.storage import check_version, entries_of, read_json, stamped, write_json
 from isotrope.tensor_files import read_tensors, write_tensors
-from isotrope.whitening import Whitener
+from isotrope.whitening import whitener_from
 
 WEIGHTS = "sae_weights.safetensors"
 WHITENER = "whitener.safetensors"
 _INPUT = "input."
 # Before the name of a user's architecture, so that no other tool takes it for one that it knows.
 _OWN = "isotrope:"
+# SAELens has none. Ours holds a transcoder's config and tensors for each layer.
+_CROSS_LAYER = "isotrope.cross_layer_transcoder"
 # In the order in which they are written.
 FILES = WHITENER, "cfg.json", WEIGHTS
 
@@ -51,7 +55,7 @@ def describe(provenance: Provenance, exclusion: dict[str, Any]) -> dict[str, Any
     if provenance.model is None:
         return ours
     hooks = {"hook_name": provenance.hook_name}
-    has_hook_names = re.match(r"blocks\.\d+\.(\w+\.)?hook_", provenance.hook_name or "")
+    has_hook_names = re.match(r"blocks\.\d+\.(\w+\.)?hook_", as_tuple(provenance.hook_name or "")[0])
     if provenance.input_hook_name:
         hooks = {"hook_name": provenance.input_hook_name, "hook_name_out": provenance.hook_name}
     return ours | {
@@ -70,6 +74,25 @@ def describe(provenance: Provenance, exclusion: dict[str, Any]) -> dict[str, Any
 
 
 def write(sae: SAE, folder: Path) -> None:
+    config, tensors = _cross_layer_contents(sae) if isinstance(sae, CrossLayerTranscoder) else _contents(sae)
+    whiteners = sae.whitener.tensors() if sae.whitener else {}
+    if isinstance(sae, Transcoder | CrossLayerTranscoder) and sae.input_whitener:
+        whiteners |= sae.input_whitener.tensors(_INPUT)
+    if whiteners:
+        write_tensors(folder / WHITENER, whiteners)
+    metadata = {"sae_lens_version": SAELENS_VERSION} | without_paths(sae.metadata)
+    write_json(folder / "cfg.json", config | {"metadata": metadata})
+    # Last, because this file is what marks a folder as an SAE.
+    write_tensors(folder / WEIGHTS, tensors)
+
+
+def _cross_layer_contents(sae: CrossLayerTranscoder) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    configs, layers = zip(*map(_contents, sae.layers), strict=True)
+    tensors = {f"layers.{i}.{name}": each for i, own in enumerate(layers) for name, each in own.items()}
+    return stamped({"architecture": _CROSS_LAYER, "layers": configs}), tensors
+
+
+def _contents(sae: SAE) -> tuple[dict[str, Any], dict[str, Tensor]]:
     tensors: dict[str, Tensor] = {
         "W_enc": sae.W_enc,
         "b_enc": sae.b_enc,
@@ -85,14 +108,12 @@ def write(sae: SAE, folder: Path) -> None:
         "apply_b_dec_to_input": sae.centres_input,
         "normalize_activations": sae.normalisation if sae.normalisation in SCALING else "none",
         "reshape_activations": "hook_z" if str(sae.metadata.get("hook_name")).endswith("hook_z") else "none",
-        "metadata": {"sae_lens_version": SAELENS_VERSION} | without_paths(sae.metadata),
     }
     if isinstance(sae.activation, TopK):
         # With unit rows it changes nothing, and SAEDashboard stops without it.
         config |= {"k": sae.activation.k, "rescale_acts_by_decoder_norm": _has_unit_rows(sae)}
     if isinstance(sae.activation, JumpRelu):
         tensors |= {"threshold": sae.activation.threshold}
-    whiteners = sae.whitener.tensors() if sae.whitener else {}
     if isinstance(sae, Transcoder):
         kind = "" if isinstance(sae.activation, Relu) else f"{sae.activation.name}_"
         config |= {
@@ -100,15 +121,10 @@ def write(sae: SAE, folder: Path) -> None:
             "d_out": sae.d_out,
         }
         tensors |= {} if sae.W_skip is None else {"W_skip": sae.W_skip}
-        whiteners |= sae.input_whitener.tensors(_INPUT) if sae.input_whitener else {}
     if isinstance(sae.activation, Architecture):
         config |= {"architecture": _OWN + sae.activation.name, "recipe": asdict(sae.activation.recipe)}
         tensors |= {f"activation.{name}": each.clone() for name, each in sae.activation.state_dict().items()}
-    if whiteners:
-        write_tensors(folder / WHITENER, whiteners)
-    write_json(folder / "cfg.json", config)
-    # Last, because this file is what marks a folder as an SAE.
-    write_tensors(folder / WEIGHTS, tensors)
+    return config, tensors
 
 
 def _has_unit_rows(sae: SAE) -> bool:
@@ -125,7 +141,40 @@ def read(path: Path, listing: Listing) -> SAE:
     listing = Listing() if "isotrope" in metadata else listing
     if listing.processing:
         metadata["model_from_pretrained_kwargs"] = listing.processing
-    architecture = _architecture(config, folder)
+    if config.get("architecture") == _CROSS_LAYER:
+        sae = _cross_layer(check_version(config, folder), tensors, metadata)
+    else:
+        sae = _sae(config, tensors, metadata)
+        _normalise(sae, config, listing, folder)
+        undo_processing(sae, folder)
+    if (
+        not sae.layout.transcodes
+        and (layout := Layout.from_stored(sae.d_in, metadata.get("isotrope", {}))).is_joint
+    ):
+        sae = Crosscoder(sae, layout)
+    if (folder / WHITENER).exists():
+        with explained(f"{folder / WHITENER} is not a whitener", KeyError):
+            sae.whitener = whitener_from(saved := read_tensors(folder / WHITENER))
+            if isinstance(sae, Transcoder | CrossLayerTranscoder) and any(
+                name.startswith(_INPUT) for name in saved
+            ):
+                sae.input_whitener = whitener_from(saved, _INPUT)
+    return sae
+
+
+def _cross_layer(config: dict[str, Any], tensors: Tensors, metadata: dict[str, Any]) -> SAE:
+    layers: list[Any] = []
+    for i, own in enumerate(config["layers"]):
+        names = [name for name in tensors.left if name.startswith(f"layers.{i}.")]
+        taken = {name.split(".", 2)[2]: tensors.left.pop(name) for name in names}
+        layers.append(_sae(own, Tensors(taken, tensors.source), {}))
+    if tensors.left or not layers:
+        raise InputError(f"the layers in {tensors.source / 'cfg.json'} are not those of its tensors")
+    return CrossLayerTranscoder(layers, metadata)
+
+
+def _sae(config: dict[str, Any], tensors: Tensors, metadata: dict[str, Any]) -> SAE:
+    architecture = _architecture(config, folder := tensors.source)
     transcoder = re.fullmatch(r"(?:(topk|jumprelu)_)?(skip_)?transcoder", architecture)
     transcodes, skips = bool(transcoder), bool(transcoder and transcoder[2])
     architecture = transcoder[1] or "standard" if transcoder else architecture
@@ -143,13 +192,6 @@ def read(path: Path, listing: Listing) -> SAE:
         raise InputError(f"the sizes in {folder / 'cfg.json'} are not those of its tensors")
     if architecture == "topk" and config.get("rescale_acts_by_decoder_norm") and not _has_unit_rows(sae):
         sae.rescale_(sae.W_dec.norm(dim=1))
-    _normalise(sae, config, listing, folder)
-    undo_processing(sae, folder)
-    if (folder / WHITENER).exists():
-        with explained(f"{folder / WHITENER} is not a whitener", KeyError):
-            sae.whitener = Whitener.from_tensors(saved := read_tensors(folder / WHITENER))
-            if isinstance(sae, Transcoder) and f"{_INPUT}mean" in saved:
-                sae.input_whitener = Whitener.from_tensors(saved, _INPUT)
     return sae
 
 

@@ -3,15 +3,12 @@
 import re
 from pathlib import Path
 
-import yaml
-
-from isotrope.errors import InputError, explained
-from isotrope.formats.common import Tensors, after_block, mlp_hooks, read_pickled, refuse
+from isotrope.errors import InputError
+from isotrope.formats.common import Tensors, after_block, read_pickled
 from isotrope.formats.processing import undo_processing
 from isotrope.formats.releases import Listing
 from isotrope.sae import SAE, Relu, TopK
 from isotrope.storage import read_json
-from isotrope.tensor_files import read_tensors
 
 
 def _layer(weights: Path) -> str:
@@ -43,30 +40,6 @@ def read_linear_layers(weights: Path, _listing: Listing) -> SAE:
     tensors.ignore_the_rest()
     metadata = {"hook_name": after_block(_layer(weights))}
     return tensors.sae(Relu(), W_enc.T, b_enc, W_dec.T, b_dec, metadata, centres_input=False)
-
-
-def read_mlp_transcoder(weights: Path, _listing: Listing) -> SAE:
-    """A layer of a set of ReLU transcoders in circuit-tracer's layout, such as mwhanna's for Qwen3."""
-    config = {}
-    if (path := weights.with_name("config.yaml")).exists():
-        with explained(f"cannot read {path}", OSError, yaml.YAMLError):
-            config = yaml.safe_load(path.read_bytes())
-    if (output := config.get("feature_output_hook", "hook_mlp_out")) not in ("hook_mlp_out", "mlp.hook_out"):
-        raise refuse(weights, f"the output hook '{output}'")
-    if "k" in config or config.get("activation", "relu") != "relu":
-        raise refuse(weights, "another activation than ReLU")
-    metadata = mlp_hooks(_layer(weights), config.get("feature_input_hook", "mlp.hook_in"))
-    tensors = Tensors(read_tensors(weights), weights)
-    W_enc, b_enc, W_dec, b_dec = map(tensors.take, ("W_enc", "b_enc", "W_dec", "b_dec"))
-    return tensors.sae(
-        Relu(),
-        W_enc.T,
-        b_enc,
-        W_dec,
-        b_dec,
-        metadata | {"model_name": config.get("model_name")},
-        transcodes=True,
-    )
 
 
 def read_gpt2_heads(weights: Path, _listing: Listing) -> SAE:

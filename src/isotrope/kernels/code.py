@@ -1,5 +1,6 @@
 """The sparse code that passes between architectures and back ends."""
 
+import itertools
 import math
 from dataclasses import dataclass, replace
 from typing import Self
@@ -8,6 +9,13 @@ import torch
 from torch import Tensor
 
 from isotrope.kernels.by_latent import ByLatent
+
+
+def places_in(starts: Tensor, counts: Tensor) -> Tensor:
+    """The numbers in these ranges, one range after another. This waits for the device."""
+    total, before = int(counts.sum()), counts.cumsum(0, dtype=torch.int32) - counts
+    shifts = (starts - before).repeat_interleave(counts, output_size=total)
+    return shifts.add_(torch.arange(total, dtype=torch.int32, device=starts.device))
 
 
 @dataclass(frozen=True)
@@ -58,6 +66,24 @@ class SparseCode:
         parts = ((code.offsets.diff(), code.latents, code.values) for code in codes)
         counts, latents, values = map(torch.cat, zip(*parts, strict=True))
         return cls.from_counts(counts, latents, values, codes[0].width)
+
+    @classmethod
+    def side_by_side(cls, codes: list[Self]) -> Self:
+        """Codes of the same tokens as one, with their latents one after another."""
+        *firsts, width = itertools.accumulate((code.width for code in codes), initial=0)
+        pairs = zip(codes, firsts, strict=True)
+        stacked = cls.joined([replace(code, latents=code.latents + first) for code, first in pairs])
+        starts, counts = (
+            each.view(len(codes), -1).T for each in (stacked.offsets[:-1], stacked.offsets.diff())
+        )
+        places = places_in(starts.flatten(), counts.flatten())
+        latents, values = (each.index_select(0, places) for each in (stacked.latents, stacked.values))
+        return cls.from_counts(counts.sum(1), latents, values, width)
+
+    def part(self, start: int, stop: int) -> Self:
+        """The code of these latents alone. This waits for the device."""
+        own = self.where((self.latents >= start) & (self.latents < stop))
+        return replace(own, latents=own.latents - start, shape=(*self.shape[:-1], stop - start))
 
     @property
     def width(self) -> int:

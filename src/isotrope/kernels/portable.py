@@ -39,6 +39,8 @@ class PortableKernels:
     replays = False
     # Whether steps keep to shapes that the host knows, so that it need not wait for the device.
     runs_ahead = True
+    # Those with latents of their own. See `cross_layer.py`.
+    layers = 1
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -171,14 +173,16 @@ class PortableKernels:
         d_pre: Tensor,
         x: Tensor,
         d_output: Tensor,
-        d_encoder: RowGradient,
-        d_decoder: RowGradient,
+        d_encoder: RowGradient | None,
+        d_decoder: RowGradient | None,
     ) -> FiringStats:
         """Set `d_encoder` to d_pre.T @ x, and `d_decoder` to code.T @ d_output."""
         by_latent = code.by_latent()
         tokens = code.tokens()[by_latent.order]
-        self._sum_rows(d_decoder, by_latent, tokens, code.values[by_latent.order], d_output)
-        self._sum_rows(d_encoder, by_latent, tokens, d_pre[by_latent.order], x)
+        if d_decoder:
+            self._sum_rows(d_decoder, by_latent, tokens, code.values[by_latent.order], d_output)
+        if d_encoder:
+            self._sum_rows(d_encoder, by_latent, tokens, d_pre[by_latent.order], x)
         return FiringStats(by_latent.starts.diff().float(), *by_latent.totals(code.values, d_pre))
 
     def _sum_rows(

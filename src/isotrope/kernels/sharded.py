@@ -48,9 +48,8 @@ class ShardedKernels:
 
     def top_k(self, x: Tensor, encoder: Tensor, bias: Tensor, k: int) -> Code:
         own = self.backend.top_k(x, encoder, bias, min(k, len(encoder)))
-        return self._as_code(
-            own.with_values(self._world.among_largest(own.values.view(len(x), -1), k).flatten())
-        )
+        rivals = own.values.view(len(x) * self.backend.layers, -1)
+        return self._as_code(own.with_values(self._world.among_largest(rivals, k).flatten()))
 
     def positive(self, x: Tensor, encoder: Tensor, bias: Tensor) -> Code:
         """Only the first of these in a row waits for the device. The code may have padding."""

@@ -12,10 +12,11 @@ from isotrope.sae import SAE
 
 def model_card(sae: SAE, hub_id: str, record: dict[str, Any]) -> str:
     """`record` is the run's, if the SAE was trained here."""
-    metadata, scores = sae.metadata, record.get("scores", {})
+    metadata, scores, joint = sae.metadata, record.get("scores", {}), sae.layout.is_joint
     facts = {
         "Model": metadata.get("model_name"),
         "Its revision": recorded_revision(sae),
+        "Second model": (metadata.get("isotrope", {}).get("second") or {}).get("model"),
         "Hook": metadata.get("hook_name"),
         "Hook of the output": metadata.get("hook_name_out"),
         "Architecture": sae.architecture,
@@ -24,7 +25,9 @@ def model_card(sae: SAE, hub_id: str, record: dict[str, Any]) -> str:
         "Whitening, folded in": metadata.get("whitening"),
         "Training data": metadata.get("dataset_path"),
         "Training tokens": metadata.get("training_tokens"),
-        "Trained on tokens of norm up to": metadata.get("isotrope", {}).get("max_norm"),
+        "Trained on tokens of norm up to" + ", in medians" * joint: metadata.get("isotrope", {}).get(
+            "max_norm"
+        ),
         "Held-out explained variance": scores.get("explained_variance"),
         "Held-out L0": scores.get("l0"),
         "Held-out dead share": scores.get("dead_share"),
@@ -41,7 +44,8 @@ def model_card(sae: SAE, hub_id: str, record: dict[str, Any]) -> str:
         *_front_matter(sae),
         "# Sparse autoencoder",
         "",
-        "It takes and gives raw activations, and is in SAELens's format.",
+        "It takes and gives raw activations, "
+        + ("side by side." if joint else "and is in SAELens's format."),
         "",
         "| | |",
         "|---|---|",
@@ -49,7 +53,7 @@ def model_card(sae: SAE, hub_id: str, record: dict[str, Any]) -> str:
         "",
         "```python",
         f"sae = isotrope.load({json.dumps(hub_id)})",
-        f"sae = sae_lens.SAE.from_pretrained({by_saelens})",
+        *([] if joint else [f"sae = sae_lens.SAE.from_pretrained({by_saelens})"]),
         "```",
         "",
     ]

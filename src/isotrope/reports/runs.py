@@ -156,7 +156,9 @@ def _draw_densities(path: Path, runs: Sequence[RunFiles]) -> Path:
         for run, style in _styles(runs):
             if density := run.density:
                 steps[run.name] = axes.stairs(
-                    np.array(density["counts"]) / run.settings["width"], density["edges"], **style
+                    np.array(density["counts"]) / (run.settings["width"] * run.settings.get("layers", 1)),
+                    density["edges"],
+                    **style,
                 )
                 lowest = min(lowest, -np.log10(density["tokens"]) - 0.3)
         axes.set_xlim(lowest, 0)

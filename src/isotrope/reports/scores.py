@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from isotrope.evaluation.intervals import Estimate
+from isotrope.evaluation.intervals import OF_PART, Estimate
 from isotrope.evaluation.metrics import TOKEN_METRICS
 from isotrope.evaluation.scoring import Scores
 from isotrope.evaluation.tasks import EVERYTHING
@@ -72,7 +72,8 @@ SAES_PER_BLOCK = 3
 
 def label_of(key: str) -> str:
     """A user's metric goes by its name."""
-    return LABELS.get(key, key)
+    name, _, part = key.partition(OF_PART)
+    return LABELS.get(name, name) + (f", {part}" if part else "")
 
 
 class Evaluation(list[Scores]):
@@ -118,7 +119,7 @@ def _skipped(results: Sequence[Scores]) -> Iterator[str]:
 
 
 def _cell(key: str, estimate: Estimate | None) -> str:
-    digits = 1 if key == "l0" else 3
+    digits = 1 if key.partition(OF_PART)[0] == "l0" else 3
     if not estimate:
         return "–"
     interval = (
@@ -135,7 +136,8 @@ def _table(results: Sequence[Scores]) -> str:
             if any(key in scores.metrics for scores in results)
         ]
 
-    header, below = ["", *(scores.name for scores in results)], rows(AS_IN_SAEBENCH)
+    of_parts = {key: label_of(key) for scores in results for key in scores.metrics if OF_PART in key}
+    header, below = ["", *(scores.name for scores in results)], rows(AS_IN_SAEBENCH | of_parts)
     gap = [[""] * len(header)] if below else []
     return aligned(
         [header, *rows(HEADLINES | _FURTHER | {name: label_of(name) for name in TOKEN_METRICS}), *gap, *below]

@@ -1,6 +1,7 @@
 """The trained SAE. It takes raw activations and gives raw activations back."""
 
 import copy
+import itertools
 import os
 import zlib
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from isotrope.kernels.matmul import linear
 from isotrope.layout import Layout, Span
 from isotrope.sae.activations import Activation, JumpRelu, TopK
 from isotrope.sae.normalisation import SCALING, token_scale
-from isotrope.whitening import Whitener
+from isotrope.whitening import RowWhitener, Whitener
 
 
 class SAE(nn.Module):
@@ -38,17 +39,21 @@ class SAE(nn.Module):
         centres_input: bool = True,
     ) -> None:
         super().__init__()
-        self.activation, self.metadata = activation, metadata or {}
+        self._describe(metadata)
+        self.activation = activation
         self.centres_input = centres_input  # False where b_dec is not subtracted from the input
-        self.normalisation: str | None = None  # of each token; see `normalisation.py`
-        self.whitener: Whitener | None = None  # for reference only: it is already folded in
-        self.training_documents: np.ndarray | None = None  # their keys, so that none is scored on
-        self.kernels = "auto"  # the back end of sparse encoding, as for `--kernels`
         # Stored transposed, so that each latent's weights lie together.
         self.W_enc = nn.Parameter(W_enc.T.contiguous().T, requires_grad=False)  # [d, width]
         self.b_enc = nn.Parameter(b_enc, requires_grad=False)
         self.W_dec = nn.Parameter(W_dec.contiguous(), requires_grad=False)  # [width, d]
         self.b_dec = nn.Parameter(b_dec, requires_grad=False)
+
+    def _describe(self, metadata: dict[str, Any] | None) -> None:
+        self.metadata = metadata or {}
+        self.normalisation: str | None = None  # of each token; see `normalisation.py`
+        self.whitener: RowWhitener | None = None  # for reference only: it is already folded in
+        self.training_documents: np.ndarray | None = None  # their keys, so that none is scored on
+        self.kernels = "auto"  # the back end of sparse encoding, as for `--kernels`
 
     @property
     def d_in(self) -> int:
@@ -69,7 +74,20 @@ class SAE(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.W_enc.device
+        return next(self.parameters()).device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(self.parameters()).dtype
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in self.parameters())
+
+    @property
+    def directions(self) -> Tensor:
+        """[width, d]: what each latent adds to the model, summed over the places that it writes to."""
+        return self.W_dec
 
     def extra_repr(self) -> str:
         return f"{self.architecture}, d_in={self.d_in}, width={self.width}"
@@ -145,17 +163,19 @@ class SAE(nn.Module):
     @property
     def whiteners(self) -> dict[Span, Whitener]:
         """For reference only, as far as they are known."""
-        pairs = zip(
-            reversed(self.layout.spans), (self.whitener, getattr(self, "input_whitener", None)), strict=False
+        sides = (
+            (self.layout.reads, getattr(self, "input_whitener", None)),
+            (self.layout.predicts, self.whitener),
         )
-        return {span: whitener for span, whitener in pairs if whitener}
+        known = (zip(spans, whitener.parts, strict=True) for spans, whitener in sides if whitener)
+        return dict(itertools.chain.from_iterable(known))
 
-    def save(self, folder: str | os.PathLike[str], format: str = "saelens") -> Path:
-        """Write it to a new or empty folder, from which `isotrope.load` opens it."""
+    def save(self, folder: str | os.PathLike[str], format: str = "saelens", **options: Any) -> Path:
+        """Write it to a new or empty folder, from which `isotrope.load` opens it. Options are `export`'s."""
         # Imported here because the formats are built on this class.
         from isotrope.commands.export import export
 
-        return export(self, format=format, out=folder)
+        return export(self, format=format, out=folder, **options)
 
     def rescaled(self, factors: Tensor) -> Self:
         return copy.deepcopy(self).rescale_(factors)
@@ -193,7 +213,7 @@ class SAE(nn.Module):
         return total
 
     def _checked(self, values: Any, size: int, what: str) -> Tensor:
-        values = torch.as_tensor(values).to(self.W_enc)
+        values = torch.as_tensor(values).to(self.device, self.dtype)
         if values.shape[-1:] != (size,):
             raise InputError(f"this SAE takes {what} of shape [..., {size}], not {list(values.shape)}")
         return values

@@ -9,7 +9,7 @@ from isotrope.kernels.matmul import linear
 from isotrope.layout import Layout
 from isotrope.sae.activations import Activation
 from isotrope.sae.model import SAE
-from isotrope.whitening import Whitener
+from isotrope.whitening import RowWhitener
 
 
 class Transcoder(SAE):
@@ -30,7 +30,7 @@ class Transcoder(SAE):
     ) -> None:
         super().__init__(activation, W_enc, b_enc, W_dec, b_dec, metadata, centres_input=False)
         self.W_skip = None if W_skip is None else nn.Parameter(W_skip.contiguous(), requires_grad=False)
-        self.input_whitener: Whitener | None = None
+        self.input_whitener: RowWhitener | None = None
 
     @property
     def architecture(self) -> str:

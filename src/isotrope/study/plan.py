@@ -231,6 +231,10 @@ def _run(
         architecture_for(written)
     if not written.synthetic and (written.model is None or written.layer is None):
         raise InputError("each [[source]] needs a model and a layer, or synthetic = true")
+    if written.is_joint:
+        raise InputError("a study compares SAEs and transcoders, and no crosscoder or cross-layer transcoder")
+    if written.is_per_layer or written.reads_every_layer:
+        raise InputError("list the layers, as in layer = [2, 4, 6]; they share one pass over the model")
     place = "synthetic" if written.synthetic else f"{Path(written.model or '').name}-{written.layer}"
     collected = None
     if store and not written.synthetic:

@@ -76,6 +76,9 @@ class Chats:
         except InputError:
             return []
 
+    def is_read_alike_by(self, tokenizer: Any) -> bool:
+        return tokenizer(self.text(_PROBE), add_special_tokens=False)["input_ids"] == self._probe_ids
+
     def marks_turns(self, token: int) -> bool:
         return token in self._probe_ids[1:]
 

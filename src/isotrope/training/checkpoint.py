@@ -40,7 +40,13 @@ def _state(trainer: Trainer) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     for name, tensor in trainer.architecture.state_dict().items():
         if name not in trainer.weights.small:
             shared[f"objective.{name.removeprefix('penalty.')}"] = tensor
-    return by_latent, shared
+    # A cross-layer transcoder's are several blocks, each with a row per latent.
+    blocks = {
+        f"{name}.{i}" if i else name: block
+        for name, tensor in by_latent.items()
+        for i, block in enumerate(tensor.split(trainer.own_width))
+    }
+    return blocks, shared
 
 
 def _prefix(span: Span) -> str:

@@ -35,6 +35,7 @@ class EndToEnd:
 
     def prepare(self, precision: str) -> None:
         """Loads the whole model, and finds the precision of the blocks that the gradient passes through."""
+        self.hooked.read_with()
         self.hooked.whole()
         if ladder := later_precisions(self.hooked.device, precision, gradients=True):
             calibrate_later_blocks(self.hooked, torch.from_numpy(self.contexts.held_out().tokens), ladder)
@@ -42,13 +43,15 @@ class EndToEnd:
     def steps(self, trainer: Trainer, loss: str) -> Iterator[tuple[Tensor, Downstream]]:
         """The arguments of each `Trainer.step` that is still to come. A batch is whole contexts."""
         recipe, hooked = trainer.recipe, self.hooked
+        hooked.read_with()
         text = itertools.chain.from_iterable(
             map(self.contexts.training, itertools.count(1 + recipe.first_step))
         )
         special = hooked.exclusion.special_ids
         usable = (row for row in text if (~is_special(torch.from_numpy(row), special)).sum() > 1)
         batches = (self.contexts.first_rows(usable, recipe.batch_size) for _ in range(recipe.closing_steps))
-        inverse = trainer.space.whitener.inverse.float().to(hooked.device)
+        (whitener,) = trainer.space.whitener.parts
+        inverse = whitener.inverse.float().to(hooked.device)
         for rows in itertools.islice(batches, trainer.steps_done - recipe.steps, None):
             whole, parts, kept_rows = torch.from_numpy(np.stack(rows)), [], []
             # Conversations of like length run together.

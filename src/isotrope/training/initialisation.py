@@ -48,8 +48,8 @@ def _at_random(trainer: Trainer, z: Tensor, generator: torch.Generator) -> None:
 
 def _from_data(trainer: Trainer, whitened: Iterator[Tensor], generator: torch.Generator) -> None:
     """Each latent starts as one token's direction."""
-    layout, encoder, decoder = trainer.space.layout, trainer.weights.encoder, trainer.weights.decoder
-    batch = trainer.batch(z := next(whitened))
+    layout, batch = trainer.space.layout, trainer.batch(z := next(whitened))
+    layers = batch.each_layer()
     deviations = z.var(0).sqrt()
 
     def tokens(count: int) -> Tensor:
@@ -57,8 +57,10 @@ def _from_data(trainer: Trainer, whitened: Iterator[Tensor], generator: torch.Ge
         rows = normalize(next(whitened)[:count]) + NOISE * normalize(noise)
         return torch.cat([layout.inputs(rows), layout.targets(rows)], 1)
 
-    _fill(trainer, [encoder, decoder], tokens)
-    encoder *= encoder_gains(batch.x.var(0))
+    # What a latent writes to later layers starts at 0.
+    _fill(trainer, [own.encoder for own in layers] + [own.decoder for own in layers], tokens)
+    for own in layers:
+        own.encoder *= encoder_gains(own.x.var(0))
     with trainer.seeded():
         trainer.architecture.start(batch)
 

@@ -31,16 +31,15 @@ from isotrope.progress import note
 from isotrope.recipe import Recipe
 from isotrope.storage import digest, read_json, stamped, write_json
 from isotrope.training.initialisation import initialise
-from isotrope.training.space import WhitenedSpace
+from isotrope.training.space import WhitenedSpace, span_moments
 from isotrope.training.trainer import Trainer
-from isotrope.whitening import Moments
 
 PATIENCE_SECONDS = 600
 COMPARED_STEPS, TIMED_STEPS = 48, 32
 # Relative. Rounding can still change a few winners, and Adam makes much of each.
 LIMITS = {"gradient": 0.03, "update": 0.1, "loss": 0.01}
 LEAST_GAIN = 1.05
-_SHAPE = "arch", "d_in", "d_out", "width", "batch_size", "l0", "transcode", "skip", "unit_decoder"
+_SHAPE = "arch", "d_in", "d_out", "width", "batch_size", "l0", "transcode", "skip", "unit_decoder", "sources"
 
 
 def choose_kernels(
@@ -112,7 +111,7 @@ def _batches(recipe: Recipe, layout: Layout, device: torch.device) -> list[Tenso
     generator, features = torch.Generator().manual_seed(0), 2048
     directions = torch.randn(features, layout.columns, generator=generator).to(device)
     chances = 4 / torch.arange(1, features + 1)
-    tokens = max(8, -(-2 * layout.columns // recipe.batch_size)) * recipe.batch_size
+    tokens = max(8, -(-2 * layout.widest_span // recipe.batch_size)) * recipe.batch_size
     present = (torch.rand(tokens, features, generator=generator) < chances).to(device)
     noise = torch.randn(tokens, layout.columns, generator=generator).to(device)
     return list((present.float() @ directions + noise).split(recipe.batch_size))
@@ -129,9 +128,10 @@ class _Reference(PortableKernels):
 
 class _Contender:
     def __init__(self, recipe: Recipe, backend: PortableKernels) -> None:
-        layout = Layout.of(recipe.d_out + recipe.d_in * recipe.transcode, recipe.d_in * recipe.transcode)
+        inputs = recipe.d_in * recipe.transcode
+        layout = Layout.of(inputs + recipe.d_out, inputs, recipe.sources)
         batches = _batches(recipe, layout, backend.device)
-        space = WhitenedSpace.fit(recipe.whitening, layout, Moments.of(batches), batches[0])
+        space = WhitenedSpace.fit(recipe.whitening, layout, span_moments(layout, batches), batches[0])
         self.trainer = Trainer(recipe, space, backend)
         initialise(self.trainer, itertools.cycle(batches))
         self._batches = itertools.cycle(list(map(self.trainer.whiten, batches)))
@@ -151,10 +151,10 @@ class _Contender:
         pairs = (trainer.gradients.encoder, weights.encoder), (trainer.gradients.decoder, weights.decoder)
         trainer.prepare()
         trainer.backward_by_hand(next(self._batches))
-        gradient = torch.cat([materialise(*pair)[rows] for pair in pairs], 1)
-        before = torch.cat([matrix[rows] for _, matrix in pairs], 1)
+        gradient = torch.cat([materialise(*pair)[rows].flatten() for pair in pairs])
+        before = torch.cat([matrix[rows].flatten() for _, matrix in pairs])
         loss = self._run(COMPARED_STEPS)
-        update = torch.cat([matrix[rows] for _, matrix in pairs], 1) - before
+        update = torch.cat([matrix[rows].flatten() for _, matrix in pairs]) - before
         return {"gradient": gradient, "update": update, "loss": torch.tensor(loss)}
 
     def seconds(self) -> float:

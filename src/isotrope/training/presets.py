@@ -23,8 +23,8 @@ _DEFAULTABLE = {"lr_constant", *RecipeOptions.model_fields} - {
 
 
 class RunSize(NamedTuple):
-    d: int  # of the input
-    widest: int  # of the input and the target
+    d: int  # of what a latent reads
+    widest: int  # of the spans
     width: int
     batch_size: int
     steps: int
@@ -89,13 +89,17 @@ def make_recipe(
 ) -> Recipe:
     """`stored` is the number of distinct rows, if known."""
     architecture, (tokens, batch_size) = architecture_for(options), run_length(options, stored)
-    width = options.width or 16 * layout.d_in
-    l0 = None if options.l1 else options.k or options.l0 or max(min(64, layout.d_in // 4, width // 4), 1)
+    d = layout.d_in // layout.layers
+    # A cross-layer transcoder has many decoders for each latent, and many layers' latents for each output.
+    expansion, k = (4, 16) if layout.cross_layer else (16, 64)
+    width = options.width or expansion * layout.d_in // len(layout.reads)
+    l0 = None if options.l1 else options.k or options.l0 or max(min(k, d // 4, width // 4), 1)
     steps = tokens // batch_size
-    size = RunSize(layout.d_in, max(layout.d_in, layout.d_out), width, batch_size, steps - first_step)
+    size = RunSize(d, layout.widest_span, width, batch_size, steps - first_step)
     _check_size(options, layout, size, l0, tokens)
+    check_layout_options(options, layout.is_joint, layout.cross_layer)
 
-    values = _in_both_presets(size, layout.d_out) | PRESETS[options.recipe](size, options)
+    values = _in_both_presets(size, layout.d_out // layout.layers) | PRESETS[options.recipe](size, options)
     values |= _defaults_of(architecture, options, layout)
     if _is_version_1(options) and options.recipe == "default":
         values |= version_1.rates(options.arch, size.d, width, batch_size, steps, bool(options.init))
@@ -133,7 +137,7 @@ def make_recipe(
         width=width,
         l0=l0,
         prefixes=() if "prefixes" in architecture.unused_options else _prefixes(options, width),
-        penalty=_penalty(architecture.sparsity, options.l1, l0, values),
+        penalty=_penalty(architecture.sparsity, options.l1, l0, values, layout.layers),
         unit_decoder=values["decoder_norm"] == "unit",
         seed=seed,
         batch_size=batch_size,
@@ -143,6 +147,8 @@ def make_recipe(
         lr=lr,
         closing_lr=values.get("closing_lr") or 0.1 * lr,
         bandwidth=bandwidth * input_norm,
+        layers=layout.layers,
+        sources=layout.sources,
     )
 
 
@@ -175,8 +181,25 @@ def _defaults_of(architecture: type[Architecture], options: SaeOptions, layout: 
     is_isotropic = options.whitening == "none" or not options.strength * (1 - options.loss_whitening)
     if layout.transcodes or options.init or options.recipe == "paper" or not is_isotropic:
         defaults |= {"encoder_coupling": 0.0}
+    if layout.cross_layer:
+        defaults |= {"decoder_norm": "free"}
     # Only the data can start an encoder and a decoder that lie in different spaces.
     return defaults | ({"initialisation": "data"} if layout.transcodes else {})
+
+
+def check_layout_options(options: SaeOptions, is_joint: bool, cross_layer: bool) -> None:
+    """Refuses what a crosscoder or a cross-layer transcoder cannot have."""
+    if is_joint and (unused := options.changed("init", "closing_tokens", "skip")):
+        raise InputError(f"{unused[0]} is not for a crosscoder or a cross-layer transcoder")
+    if not cross_layer:
+        return
+    if not architecture_for(options).cross_layer:
+        raise InputError(
+            f"a cross-layer transcoder takes --arch topk, batchtopk or jumprelu, not {options.arch}"
+        )
+    if options.whitening == "zca" or options.decoder_norm == "unit":
+        given = "--whitening zca" if options.whitening == "zca" else "--decoder-norm unit"
+        raise InputError(f"{given} is not for a cross-layer transcoder")
 
 
 def _check_size(options: SaeOptions, layout: Layout, size: RunSize, l0: float | None, tokens: int) -> None:
@@ -248,14 +271,16 @@ def _prefixes(options: SaeOptions, width: int) -> tuple[int, ...]:
     return tuple(sorted({*(options.prefixes or (width // 16, width // 4)), width} - {0}))
 
 
-def _penalty(sparsity: str, l1: float | None, l0: float | None, values: dict[str, Any]) -> PenaltyPlan | None:
+def _penalty(
+    sparsity: str, l1: float | None, l0: float | None, values: dict[str, Any], layers: int
+) -> PenaltyPlan | None:
     if sparsity == "l1":
         return PenaltyPlan(
             l1 or 0.1, values["penalty_warmup_steps"], l0, values["steering_rate"], values["l1_unit"]
         )
     if sparsity == "l0" and l0:
         # It starts at about the share of the variance that a token's last latent explains.
-        return PenaltyPlan(0.1 / l0, values["penalty_warmup_steps"], l0, values["steering_rate"], 1.0)
+        return PenaltyPlan(0.1 / l0, values["penalty_warmup_steps"], l0, values["steering_rate"], 1 / layers)
     return None
 
 

@@ -1,6 +1,7 @@
 """What a finished run reports."""
 
-from collections.abc import Iterator
+import textwrap
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -10,6 +11,7 @@ from isotrope.activations.exclusion import TokenCounts
 from isotrope.formats import load
 from isotrope.jobs import JobFolder
 from isotrope.recipe import Recipe
+from isotrope.reports.text import aligned
 from isotrope.sae import SAE
 from isotrope.storage import entries_of
 from isotrope.training.log import read_log
@@ -18,6 +20,12 @@ from isotrope.training.log import read_log
 L0_TOLERANCE, MOST_LEFT_OUT = 0.15, 0.05
 # Of the unexplained variance, held out and in training, past which it says that they part.
 OVERFIT_RATIO = 1.15
+_COLUMNS = {
+    "explained_variance": ("Explained variance", ".4f"),
+    "l0": ("L0", ".1f"),
+    "dead_share": ("Dead share", ".2%"),
+    "ce_loss_score": ("CE loss score", ".4f"),
+}
 
 
 @dataclass(frozen=True)
@@ -58,12 +66,66 @@ class TrainResult:
                 f"  L0                  {scores['l0']:.1f}",
                 f"  dead share          {scores['dead_share']:.2%}",
                 f"  CE loss score       {ce_text}",
+                *([_table(scores["parts"])] if "parts" in scores else []),
                 f"Trained on {self.tokens['trained_on']:,} tokens{repeats}"
                 + (f", in {passes} passes over the data." if passes > 1 else "."),
                 f"The data gave {TokenCounts(**self.tokens['read'])}.",
                 *self.caveats,
             ]
         )
+
+
+@dataclass(frozen=True)
+class LayerResults(TrainResult, Mapping[Any, TrainResult]):
+    """A result for each layer. `scores` and `tokens` are by layer too."""
+
+    layers: dict[Any, TrainResult]
+
+    @classmethod
+    def of_each(cls, folder: Path, layers: dict[Any, TrainResult]) -> Self:
+        scores, tokens = (
+            {key: getattr(each, name) for key, each in layers.items()} for name in ("scores", "tokens")
+        )
+        caveats = [f"Layer {layer}: {text}" for layer, each in layers.items() for text in each.caveats]
+        return cls(folder, scores, tokens, caveats, layers)
+
+    def __getitem__(self, layer: Any) -> TrainResult:
+        return self.layers[layer]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.layers)
+
+    def __len__(self) -> int:
+        return len(self.layers)
+
+    def __str__(self) -> str:
+        table = _table({each.folder.name: each.scores for each in self.values()})
+        skipped = {each["ce_skipped"] for each in self.scores.values() if each["ce_loss_score"] is None}
+        return "\n".join(
+            [
+                f"Saved in {self.folder}. On held-out tokens:",
+                table,
+                f"Each was trained on {min(each['trained_on'] for each in self.tokens.values()):,} tokens.",
+                *(f"The CE loss score was skipped: {why}" for why in skipped),
+                *self.caveats,
+            ]
+        )
+
+
+def _table(by_name: dict[str, dict[str, Any]]) -> str:
+    columns = {
+        key: each
+        for key, each in _COLUMNS.items()
+        if any(own.get(key) is not None for own in by_name.values())
+    }
+    rows = [
+        [
+            name,
+            *("–" if own.get(key) is None else format(own[key], form) for key, (_, form) in columns.items()),
+        ]
+        for name, own in by_name.items()
+    ]
+    return textwrap.indent(aligned([["", *(title for title, _ in columns.values())], *rows]), "  ")
 
 
 def final_explained_variance(folder: Path, recipe: Recipe) -> float | None:
@@ -74,7 +136,7 @@ def final_explained_variance(folder: Path, recipe: Recipe) -> float | None:
 
 
 def caveats_of(recipe: Recipe, scores: dict[str, Any], tokens: dict[str, Any]) -> Iterator[str]:
-    l0, read = scores["l0"], TokenCounts(**tokens["read"])
+    l0, read = scores["l0"] / recipe.layers, TokenCounts(**tokens["read"])
     held_out, training = scores["explained_variance"], scores["training_explained_variance"]
     repeated = tokens["epochs"] > 1 or "passes" in tokens
     if repeated and training is not None and 1 - held_out > OVERFIT_RATIO * (1 - training):

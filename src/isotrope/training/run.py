@@ -23,7 +23,6 @@ from isotrope.errors import InputError, explained
 from isotrope.formats import load, saelens, write_sae
 from isotrope.formats.common import unrecorded_data
 from isotrope.jobs import JobFolder
-from isotrope.paths import whereabouts
 from isotrope.recipe import Recipe
 from isotrope.sae import SAE
 from isotrope.text.contexts import Contexts
@@ -97,7 +96,7 @@ class Run:
         self.folder.update(
             **config.for_record(config.out, unused),
             source=asdict(self.source.provenance),
-            model_folder=whereabouts(self.source.provenance.model, config.out),
+            **self.source.provenance.model_folders(config.out),
             recipe=asdict(self.recipe),
             kernels=self.kernels,
             id=self.folder.record.get("id") or uuid.uuid4().hex,
@@ -155,7 +154,8 @@ class Run:
 
     def _log_density(self) -> None:
         trainer = self.trainer
-        times_fired = np.concatenate(trainer.world.gather(trainer.times_fired.cpu().numpy()))
+        by_layer = trainer.times_fired.view(self.recipe.layers, -1).cpu().numpy()
+        times_fired = np.concatenate(trainer.world.gather(by_layer), 1).ravel()
         tokens = (trainer.steps_done - self._counted_from) * self.recipe.batch_size
         self.world.by_leader(lambda: write_density(self.config.out, times_fired, tokens))
         trainer.times_fired.zero_()

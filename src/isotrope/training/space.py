@@ -1,7 +1,10 @@
 """The whitened space that an SAE trains in, and the loss there."""
 
+import copy
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from statistics import fmean
 from typing import Self
 
 import torch
@@ -12,7 +15,7 @@ from isotrope.architectures.batch import SquaredError
 from isotrope.kernels.matmul import linear, packed
 from isotrope.layout import Layout, Span
 from isotrope.recipe import WhiteningPlan
-from isotrope.whitening import Moments, Whitener
+from isotrope.whitening import Moments, RowWhitener, Whitener, side_by_side
 
 # Median error, after whitening, that the whitening product may add by running in 16 bits.
 ROUNDING_LIMIT = 0.005
@@ -30,40 +33,63 @@ class WhitenedSpace:
         cls,
         plan: WhiteningPlan,
         layout: Layout,
-        moments: Moments,
+        moments: dict[Span, Moments],
         sample: Tensor,
         kept: dict[Span, Whitener] | None = None,
     ) -> Self:
         """`kept` are whiteners to use as they are."""
-        parts = {span: moments.of_columns(span.columns) for span in layout.spans}
-        whiteners = kept or {span: _whitener(plan, part) for span, part in parts.items()}
+        whiteners = kept or _whiteners(plan, layout, moments)
         rounds_well = all(
-            _rounds_well(whiteners[span], parts[span], sample[:, span.columns].cpu()) for span in parts
+            _rounds_well(whiteners[span], moments[span], sample[:, span.columns].cpu()) for span in moments
         )
-        loss_unit = sum(_loss_unit(plan, whiteners[span], parts[span]) for span in layout.predicts)
+        loss_unit = sum(_loss_unit(plan, whiteners[span], moments[span]) for span in layout.predicts)
         return cls(layout, whiteners, loss_unit, rounds_well)
 
     @cached_property
-    def whitener(self) -> Whitener:
+    def whitener(self) -> RowWhitener:
         """Of all that is predicted."""
-        return Whitener.side_by_side([self.whiteners[span] for span in self.layout.predicts])
+        return side_by_side(self.whiteners[span] for span in self.layout.predicts)
 
     @cached_property
-    def input_whitener(self) -> Whitener | None:
+    def input_whitener(self) -> RowWhitener | None:
         """Of all that is read, where that is something else."""
-        inputs = [self.whiteners[span] for span in self.layout.reads]
-        return Whitener.side_by_side(inputs) if self.layout.transcodes else None
+        inputs = (self.whiteners[span] for span in self.layout.reads)
+        return side_by_side(inputs) if self.layout.transcodes else None
 
     def squared_error(self, device: torch.device, loss_whitening: float = 0.0) -> SquaredError:
-        weights = self.whitener.loss_weights(loss_whitening) / self.loss_unit
-        if self.whitener.symmetric:
-            weights = self.whitener.basis.T * weights @ self.whitener.basis
-        return SquaredError(weights.float().to(device))
+        """Each span counts alike, or the layers with the largest activations would decide alone."""
+        parts, weights = self.whitener.parts, []
+        variances = [_variance(each, loss_whitening) for each in parts]
+        for whitener, variance in zip(parts, variances, strict=True):
+            own = whitener.loss_weights(loss_whitening) / self.loss_unit * (fmean(variances) / variance)
+            weights.append(whitener.basis.T * own @ whitener.basis if whitener.symmetric else own)
+        joined = torch.block_diag(*weights) if parts[0].symmetric else torch.cat(weights)
+        return SquaredError(joined.float().to(device))
+
+
+def span_moments(layout: Layout, batches: Sequence[Tensor]) -> dict[Span, Moments]:
+    return {span: Moments.of(x[:, span.columns] for x in batches) for span in layout.spans}
+
+
+def _variance(whitener: Whitener, loss_whitening: float) -> float:
+    """In the space where the loss is taken."""
+    return float((whitener.variances * whitener.gains ** (2 * loss_whitening)).sum())
+
+
+def _whiteners(plan: WhiteningPlan, layout: Layout, moments: dict[Span, Moments]) -> dict[Span, Whitener]:
+    if not layout.shares_whitener:
+        return {span: _whitener(plan, own) for span, own in moments.items()}
+    shared = _whitener(plan, Moments.pooled(list(moments.values())))
+    # Each keeps its mean, or every latent would carry some of the shift between the models.
+    return {
+        span: copy.deepcopy(replace(shared, mean=own.mean.cpu()) if plan.centres else shared)
+        for span, own in moments.items()
+    }
 
 
 def _loss_unit(plan: WhiteningPlan, whitener: Whitener, moments: Moments) -> float:
     if plan.loss_whitening:
-        return float((whitener.variances * whitener.gains ** (2 * plan.loss_whitening)).sum())
+        return _variance(whitener, plan.loss_whitening)
     return moments.variance if plan.loss_unit == "variance" else moments.mean_square
 
 
@@ -124,11 +150,17 @@ class Rewhiten:
     """As `Whiten`, for rows that `before` has whitened. Those are fit for a product in 16 bits."""
 
     def __init__(
-        self, space: WhitenedSpace, before: Whitener, device: torch.device, dtype: torch.dtype
+        self, space: WhitenedSpace, before: RowWhitener, device: torch.device, dtype: torch.dtype
     ) -> None:
-        own = Whitener.side_by_side([space.whiteners[span] for span in space.layout.spans])
-        self._matrix = packed((own.matrix @ before.inverse).float().to(device), dtype)
-        self._shift = own.whiten(before.mean).float().to(device)
+        self._spans = []
+        for span, earlier in zip(space.layout.spans, before.parts, strict=True):
+            own = space.whiteners[span]
+            matrix = packed((own.matrix @ earlier.inverse).float().to(device), dtype)
+            self._spans.append((span, matrix, own.whiten(earlier.mean).float().to(device)))
 
     def __call__(self, rows: Tensor) -> Tensor:
-        return linear(rows, self._matrix).float().add_(self._shift)
+        parts = [
+            linear(rows[:, span.columns].contiguous(), matrix).float().add_(shift)
+            for span, matrix, shift in self._spans
+        ]
+        return torch.cat(parts, 1) if len(parts) > 1 else parts[0]

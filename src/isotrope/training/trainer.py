@@ -13,17 +13,20 @@ from isotrope.architectures.batch import Downstream, firing_counts
 from isotrope.architectures.parameters import Gradients, Weights
 from isotrope.errors import InputError
 from isotrope.kernels import PortableKernels, RowGradient
+from isotrope.kernels.cross_layer import CrossLayerKernels, decoder_blocks
 from isotrope.kernels.dead_latents import MOST_CANDIDATES, DeadLatents
 from isotrope.kernels.matmul import linear
 from isotrope.kernels.room import EntryRoom
 from isotrope.kernels.sharded import ShardedKernels
 from isotrope.recipe import Recipe
-from isotrope.sae import SAE, TopK, Transcoder
+from isotrope.sae import SAE, Crosscoder, TopK, Transcoder
 from isotrope.sae.folding import fold
 from isotrope.training.coupling import Coupling
+from isotrope.training.cross_layer import as_layers
 from isotrope.training.optimiser import Adam
 from isotrope.training.replay import Replay
 from isotrope.training.space import Whiten, WhitenedSpace
+from isotrope.whitening import side_by_side
 from isotrope.world import World, world
 
 # Steps that a GPU runs without the host reading anything back.
@@ -33,13 +36,14 @@ STEPS_AHEAD = 32
 def memory_needed(recipe: Recipe, processes: int = 1) -> int:
     """Bytes: both matrices with gradients and moments, buffers, AuxK's copies, a batch and the whitener."""
     by_hand = architecture_named(recipe.arch).gradients is not None
-    d, width = (recipe.d_in + recipe.d_out) // 2, -(-recipe.width // (processes if by_hand else 1))
-    batch = recipe.batch_size * 32 * (d + int(recipe.l0 or 64))
+    shares, d = processes if by_hand else 1, (recipe.d_in + recipe.d_out) // 2
+    width, numbers = -(-recipe.width // shares), recipe.numbers // shares
+    batch = recipe.batch_size * 32 * (d + int(recipe.l0 or 64) * decoder_blocks(recipe.layers))
     # Its moments, basis and their temporaries, in float64.
-    whitener = 6 * 8 * (recipe.d_out**2 + recipe.transcode * recipe.d_in**2)
+    whitener = 6 * 8 * (recipe.d_out**2 + recipe.transcode * recipe.d_in**2) // recipe.sources
     autograd = 0 if by_hand else 8 * d * width + 24 * recipe.batch_size * width
-    matrices = d * width * (2 * 4 * 4 + 10 + 4 * bool(recipe.encoder_coupling))
-    return matrices + d * min(width, MOST_CANDIDATES) * 20 + batch + autograd + whitener
+    matrices = numbers * (4 * 4 + 5 + 2 * bool(recipe.encoder_coupling))
+    return matrices + d * min(width, MOST_CANDIDATES // recipe.layers) * 20 + batch + autograd + whitener
 
 
 class Trainer:
@@ -54,7 +58,8 @@ class Trainer:
         with self.seeded():
             self.architecture = architecture_named(recipe.arch)(recipe).to(self.device)
         self.world = world() if self.architecture.gradients else World()
-        self.own_latents = self.world.share(recipe.width)
+        self.own_latents = self.world.share(recipe.width)  # of each layer
+        backend = CrossLayerKernels(backend, recipe.layers) if recipe.layers > 1 else backend
         self.kernels = ShardedKernels(backend, self.world, self.own_latents, EntryRoom(self.device))
         self._by_hand, self._ahead = self.kernels, 1  # the kernels for the present density
         self.per_latent = {"b_enc", *self.architecture.per_latent}
@@ -67,7 +72,7 @@ class Trainer:
         bias_powers = {"b_enc": 1.0, "b_dec": 1.0} | self.architecture.bias_powers
         self.optimiser = Adam(weights, recipe, self.kernels, self.per_latent, bias_powers)
         self.coupling = Coupling(weights, recipe, space.whitener) if recipe.encoder_coupling else None
-        self.dead = DeadLatents(len(weights.b_enc), recipe.dead_after, self.device, self.world)
+        self.dead = DeadLatents(len(weights.b_enc), recipe.dead_after, self.device, self.world, recipe.layers)
         self.times_fired = torch.zeros_like(weights.b_enc, dtype=torch.int64)  # since it was last zeroed
         self.whiten = Whiten(space, self.device, backend.dtype)
         self.squared_error = space.squared_error(self.device, recipe.whitening.loss_whitening)
@@ -82,17 +87,26 @@ class Trainer:
 
     def _zero_weights(self) -> Weights:
         recipe, zeros = self.recipe, partial(torch.zeros, device=self.device)
-        width = self.own_latents.stop - self.own_latents.start
-        small = {"b_enc": zeros(width), "b_dec": zeros(recipe.d_out)}
+        width, layers = self.own_width, recipe.layers
+        small = {"b_enc": zeros(layers * width), "b_dec": zeros(recipe.d_out)}
         if recipe.skip:
             small["skip"] = zeros(recipe.d_out, recipe.d_in)
         for name, parameter in self.architecture.named_parameters():
             if name in ("encoder", "decoder", "b_enc", "b_dec", "skip"):
                 raise InputError(f"{recipe.arch} has a parameter '{name}'; that name is the trainer's")
             if name in self.per_latent:
-                parameter.data = parameter.data[self.own_latents].clone()
+                parameter.data = self.own_rows(parameter.data).clone()
             small[name] = parameter.data
-        return Weights(zeros(width, recipe.d_in), zeros(width, recipe.d_out), small)
+        encoder = zeros(layers * width, recipe.d_in // layers)
+        return Weights(encoder, zeros(decoder_blocks(layers) * width, recipe.d_out // layers), small)
+
+    @property
+    def own_width(self) -> int:
+        return self.own_latents.stop - self.own_latents.start
+
+    def own_rows(self, whole: Tensor) -> Tensor:
+        """This process's part of a tensor that is one or more blocks with a row for each latent."""
+        return whole.unflatten(0, (-1, self.recipe.width))[:, self.own_latents].flatten(0, 1)
 
     @contextmanager
     def seeded(self) -> Iterator[None]:
@@ -146,7 +160,7 @@ class Trainer:
         backward = self.backward_by_hand if self.architecture.gradients else self.backward_by_autograd
         error, counts = backward(z, downstream)
         l0 = self.kernels.total(counts.sum()) / len(z)
-        self.architecture.after_step(self.steps_done, l0)
+        self.architecture.after_step(self.steps_done, l0 / self.recipe.layers)
         self.optimiser.update(self.gradients)
         self.dead.update(counts, len(z))
         self.times_fired += counts.long()
@@ -208,7 +222,7 @@ class Trainer:
             "reconstruction_loss": loss,
             "explained_variance": 1 - raw_loss / (variance or 1),
             "l0": mean_l0,
-            "dead_share": dead_count / self.recipe.width,
+            "dead_share": dead_count / self.recipe.latents,
             "lr": self.recipe.learning_rate(self.steps_done - 1),
             **{name: float(value) for name, value in self.architecture.log().items()},
         }
@@ -228,17 +242,19 @@ class Trainer:
         weights = self.weights
         activation, encoder, b_enc = self.architecture.saved(weights.encoder, weights.b_enc)
         parts = activation, encoder.T, b_enc.detach(), weights.decoder, weights.b_dec
+        if self.recipe.layers > 1:
+            return as_layers(self.recipe.layers, *parts)
         return Transcoder(*parts, W_skip=weights.small.get("skip")) if self.recipe.transcode else SAE(*parts)
 
     def folded(self) -> SAE:
         """The whole SAE on raw activations, on the CPU. Other processes than the first get a part."""
-        whitener = self.space.whitener
+        whitener, layout = self.space.whitener, self.space.layout
         sae = fold(self.unfolded(), whitener, self.space.input_whitener)
         sae = sae.joined(lambda rows: self.world.joined(rows, self.recipe.width))
         if not self.recipe.whiten:
             # What is left of the whitener is a change of units, which need not be kept.
-            sae.whitener = whitener.scaled(1 / float(whitener.gains[0]))
-        elif isinstance(sae.activation, TopK):
-            return sae
-        # Other tools expect unit rows in raw space.
-        return sae.rescale_(sae.activation.free_scales(sae.W_dec.norm(dim=1)))
+            sae.whitener = side_by_side(each.scaled(1 / float(each.gains[0])) for each in whitener.parts)
+        if not layout.cross_layer and not (self.recipe.whiten and isinstance(sae.activation, TopK)):
+            # Other tools expect unit rows in raw space.
+            sae.rescale_(sae.activation.free_scales(sae.W_dec.norm(dim=1)))
+        return Crosscoder(sae, layout) if layout.is_joint and not layout.transcodes else sae

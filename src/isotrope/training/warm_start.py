@@ -17,14 +17,17 @@ from isotrope.formats.common import (
 from isotrope.formats.local_models import run_folder
 from isotrope.layout import Layout
 from isotrope.paths import expanded, is_hub_id
-from isotrope.sae import SAE, JumpRelu, Relu, TopK, Transcoder
+from isotrope.sae import SAE, CrossLayerTranscoder, JumpRelu, Relu, TopK, Transcoder
 from isotrope.sae.folding import unfold
 from isotrope.sae.normalisation import SCALING
+from isotrope.training.cross_layer import as_matrices
 from isotrope.training.trainer import Trainer
 
 
 def with_options_of_init(config: TrainConfig, sae: SAE, from_python: bool) -> TrainConfig:
     """Options that were left out take the values that the SAE of --init, and its run, recorded."""
+    if sae.layout.is_joint:
+        raise InputError(f"--init takes an SAE or a transcoder, and {config.init} is {sae.layout.kind}")
     ours, run = (
         sae.metadata.get("isotrope", {}),
         TrainConfig.recorded(run_folder(expanded(config.init or ""))),
@@ -100,17 +103,20 @@ def inherited(config: TrainConfig, sae: SAE, sample: Tensor, layout: Layout) -> 
 def start_from(trainer: Trainer, sae: SAE, state: dict[str, float] | None = None) -> None:
     """The first step sees the very function that `sae` computes. `state` sets buffers of the architecture."""
     sae = unfold(sae, trainer.space.whitener, trainer.space.input_whitener)
-    sae.rescale_(sae.activation.free_scales(sae.W_dec.norm(dim=1)))
-    own, weights, architecture = trainer.own_latents, trainer.weights, trainer.architecture
-    weights.encoder.copy_(sae.W_enc.T[own])
-    weights.decoder.copy_(sae.W_dec[own])
-    weights.b_enc.copy_(sae.b_enc[own])
+    if isinstance(sae, CrossLayerTranscoder):
+        sae = as_matrices(sae)
+    else:
+        sae.rescale_(sae.activation.free_scales(sae.W_dec.norm(dim=1)))
+    own, weights, architecture = trainer.own_rows, trainer.weights, trainer.architecture
+    weights.encoder.copy_(own(sae.W_enc.T))
+    weights.decoder.copy_(own(sae.W_dec))
+    weights.b_enc.copy_(own(sae.b_enc))
     weights.b_dec.copy_(sae.b_dec)
     if isinstance(sae, Transcoder) and sae.W_skip is not None:
         weights.small["skip"].copy_(sae.W_skip)
     if isinstance(sae.activation, JumpRelu):
         no_tokens = weights.b_dec.new_zeros(0, trainer.space.layout.columns)
-        architecture.start_at(trainer.batch(no_tokens), sae.activation.threshold[own].to(weights.b_enc))
+        architecture.start_at(trainer.batch(no_tokens), own(sae.activation.threshold).to(weights.b_enc))
     elif isinstance(sae.activation, Architecture):
         architecture.load_state_dict(sae.activation.state_dict(), strict=False)
     for name, value in (state or {}).items():

@@ -1,6 +1,6 @@
 """Mean and covariance, streamed in float64."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -31,8 +31,13 @@ class Moments:
     def cpu(self) -> Self:
         return type(self)(self.count, self.mean.cpu(), self.scatter.cpu())
 
-    def of_columns(self, columns: slice) -> Self:
-        return type(self)(self.count, self.mean[columns].clone(), self.scatter[columns, columns])
+    @classmethod
+    def pooled(cls, parts: Sequence[Self]) -> Self:
+        """Their mean covariance, each about its own mean."""
+        means, scatters = (
+            torch.stack([getattr(each, name) for each in parts]) for name in ("mean", "scatter")
+        )
+        return cls(parts[0].count, means.mean(0), scatters.mean(0))
 
     def __add__(self, other: Self) -> Self:
         """Merging centred sums loses no digits to a large mean."""

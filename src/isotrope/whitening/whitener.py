@@ -55,19 +55,6 @@ class Whitener:
         return cls(torch.zeros_like(variances), basis, torch.ones_like(variances), variances)
 
     @classmethod
-    def side_by_side(cls, whiteners: list[Self]) -> Self:
-        """Each on its own columns."""
-        first, *others = whiteners
-        if not others:
-            return first
-        mean, gains, variances = (
-            torch.cat([getattr(each, name) for each in whiteners]) for name in ("mean", "gains", "variances")
-        )
-        return cls(
-            mean, torch.block_diag(*(each.basis for each in whiteners)), gains, variances, first.symmetric
-        )
-
-    @classmethod
     def from_tensors(cls, tensors: dict[str, Tensor], prefix: str = "") -> Self:
         mean, basis, gains, variances = (tensors[prefix + name].clone() for name in _TENSORS)
         return cls(mean, basis, gains, variances, f"{prefix}symmetric" in tensors)
@@ -75,6 +62,11 @@ class Whitener:
     def tensors(self, prefix: str = "") -> dict[str, Tensor]:
         mark = {f"{prefix}symmetric": torch.tensor(True)} if self.symmetric else {}
         return {prefix + name: getattr(self, name) for name in _TENSORS} | mark
+
+    @property
+    def parts(self) -> tuple["Whitener", ...]:
+        """As in `SpanWhiteners`."""
+        return (self,)
 
     @property
     def matrix(self) -> Tensor:

@@ -5,10 +5,12 @@ const PAGE = 200;
 const SHOWN_TOKENS = 5;
 const [RATE, PEAK, FIRES_ON, PROMOTES] = [0, 1, 2, 3];
 // The list's whole state is in the address, so that Back and a reload restore it. `row` has the focus.
-const FIRST_VIEW = { sae: 0, query: "", column: "Latent", direction: 1, limit: PAGE, row: -1 };
+const FIRST_VIEW = { sae: 0, group: 0, query: "", column: "Latent", direction: 1, limit: PAGE, row: -1 };
 let view = { ...FIRST_VIEW };
 const files = new Map();
 let index;
+// Which latents the list shows. Only a diff has a choice.
+let filters = [{ keeps: () => true }];
 
 const byId = (id) => document.getElementById(id);
 const visible = (text) => text.replace(/\r?\n/g, "↵").replace(/\t/g, "⇥").replace(/[\0-\x1f]/g, "·").replace(/ {4,}/g, (run) => `␣×${run.length}`);
@@ -39,6 +41,7 @@ function viewAt(hash) {
   const number = (name) => (/^-?\d+$/.test(given.get(name)) ? Number(given.get(name)) : FIRST_VIEW[name]);
   return {
     sae: index.saes[number("sae")] ? number("sae") : 0,
+    group: filters[number("group")] ? number("group") : 0,
     query: given.get("query") ?? "",
     column: given.get("column") ?? FIRST_VIEW.column,
     direction: number("direction") < 0 ? -1 : 1,
@@ -58,7 +61,8 @@ function changeView(change) {
 }
 
 function columns() {
-  const { latents, match, labels } = index.saes[view.sae];
+  const { latents, match, labels, groups } = index.saes[view.sae];
+  const figure = ([name, values]) => [name, { key: (i) => values[i], cell: (i) => String(values[i]), first: -1 }];
   const words = (field) => ({ key: (i) => folded(latents[i][field][0] ?? ""), cell: (i) => tokens(latents[i][field].slice(0, SHOWN_TOKENS)) });
   const labelColumns = {
     "Model-written label": { key: (i) => labels[i]?.[0] ?? "", cell: (i) => make("span", { className: "label" }, labels[i]?.[0] ?? ""), first: -1 },
@@ -66,6 +70,8 @@ function columns() {
   };
   return {
     Latent: { key: (i) => i, cell: (i) => link(view.sae, i) },
+    ...(groups && { Kind: { key: (i) => groups.of[i], cell: (i) => groups.titles[groups.of[i]] } }),
+    ...Object.fromEntries(Object.entries(groups?.figures ?? {}).map(figure)),
     "Firing rate": { key: (i) => latents[i][RATE], cell: (i) => percent(latents[i][RATE]), first: -1 },
     Largest: { key: (i) => latents[i][PEAK], cell: (i) => String(latents[i][PEAK]), first: -1 },
     ...(match && { "Match cosine": { key: (i) => match[i][1], cell: (i) => match[i][1].toFixed(2), first: -1 } }),
@@ -103,7 +109,7 @@ function showIndex() {
   if (!Object.hasOwn(table, view.column)) view.column = FIRST_VIEW.column;
   const keys = sae.latents.map((_, i) => table[view.column].key(i));
   const quality = matches(sae, folded(view.query));
-  const found = [...sae.latents.keys()].filter((i) => quality[i]);
+  const found = [...sae.latents.keys()].filter((i) => quality[i] && filters[view.group].keeps(i));
   found.sort((a, b) => quality[b] - quality[a] || view.direction * ((keys[a] > keys[b]) - (keys[a] < keys[b])));
 
   const heading = ([name, column], place) => {
@@ -120,6 +126,7 @@ function showIndex() {
   document.querySelector("tbody").replaceChildren(...found.slice(0, view.limit).map(row));
   byId("density").replaceChildren(...(sae.density ??= density(sae)));
   byId("sae").selectedIndex = view.sae;
+  byId("group").selectedIndex = view.group;
   if (byId("search").value !== view.query) byId("search").value = view.query;
   byId("found").textContent = `${found.length.toLocaleString("en")} of ${sae.latents.length.toLocaleString("en")} latents`;
   byId("more").hidden = found.length <= view.limit;
@@ -179,8 +186,14 @@ async function panel(sae, latent, remark) {
   );
 }
 
+function standing({ groups }, latent) {
+  if (!groups) return "";
+  const figures = Object.entries(groups.figures).map(([name, values]) => `${name} ${values[latent]}`);
+  return `${groups.titles[groups.of[latent]]}: ${figures.join(", ")}.`;
+}
+
 async function panels(sae, latent) {
-  const shown = [await panel(sae, latent, "")];
+  const shown = [await panel(sae, latent, standing(index.saes[sae], latent))];
   const [other, cosine] = index.saes[sae].match?.[latent] ?? [];
   if (other === undefined) return shown;
   const [back] = index.saes[1 - sae].match[other];
@@ -228,7 +241,7 @@ function onKey(event) {
     event.preventDefault();
     byId("search").focus();
   }
-  if (/^Arrow(Up|Down)$/.test(event.key) && inList && event.target !== byId("sae")) {
+  if (/^Arrow(Up|Down)$/.test(event.key) && inList && event.target.tagName !== "SELECT") {
     const row = event.target.closest("tbody tr");
     const first = event.target === byId("search") ? document.querySelector("tbody tr") : null;
     const next = event.key === "ArrowUp" ? row?.previousElementSibling : (row?.nextElementSibling ?? first);
@@ -240,8 +253,22 @@ function receiveLatents({ key, latents }) {
   files.set(key, latents);
 }
 
+function offerGroups({ titles, listed, of }) {
+  filters = [
+    { title: "Latents that differ", keeps: (i) => of[i] < listed },
+    ...titles.map((title, group) => ({ title, keeps: (i) => of[i] === group })),
+    { title: "All", keeps: () => true },
+  ];
+  const option = ({ title, keeps }) => make("option", {}, `${title} (${of.filter((_, i) => keeps(i)).length.toLocaleString("en")})`);
+  byId("group").append(...filters.map(option));
+  byId("group").onchange = () => changeView({ group: byId("group").selectedIndex, limit: PAGE });
+  [byId("group").hidden, byId("sae").hidden] = [false, true];
+  view = { ...Object.assign(FIRST_VIEW, { column: "Weight", direction: -1 }) };
+}
+
 function receiveIndex(received) {
   index = received;
+  if (index.saes[0].groups) offerGroups(index.saes[0].groups);
   history.scrollRestoration = "manual";
   byId("about").textContent = `${index.place}; ${index.tokens.toLocaleString("en")} tokens`;
   byId("sae").append(...index.saes.map((sae) => make("option", {}, sae.name)));

@@ -1,5 +1,6 @@
 """Collects, trains and scores what a plan still lacks. A failure stops only the runs that it touches."""
 
+import itertools
 import math
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -8,10 +9,10 @@ from functools import partial
 from pathlib import Path
 
 from isotrope.activations.from_model import open_model_and_text
-from isotrope.commands.collect import collect
+from isotrope.commands.collect import collect_layers
 from isotrope.commands.evaluate import Evaluator, load_tasks
 from isotrope.commands.train import train_configs
-from isotrope.config import EvalConfig, Runtime, TrainConfig
+from isotrope.config import CollectConfig, EvalConfig, Runtime, TrainConfig
 from isotrope.errors import InputError
 from isotrope.evaluation.task_files import files_of, find_tasks
 from isotrope.evaluation.tasks import Task
@@ -52,7 +53,14 @@ class Runner:
             not self._scores_path(run, None).exists() for run in self.plan.runs if not run.options.synthetic
         )
         tasks = load_tasks(self.scoring) if unscored else []
-        trained = [self._trained(list({run.name: run for run in runs}.values())) for runs in layers.values()]
+        distinct = [list({run.name: run for run in runs}.values()) for runs in layers.values()]
+        passes: dict[str, list[PlannedRun]] = {}
+        for run in itertools.chain(*distinct):
+            passes.setdefault(run.text.model_dump_json(exclude={"layer", "input_layer", "out"}), []).append(
+                run
+            )
+        names = {run.name for runs in passes.values() for run in self._trained(runs)}
+        trained = [[run for run in runs if run.name in names] for runs in distinct]
         # All are trained first, so that the text that they are scored on is new to every one.
         folders = (run.options.out for runs in trained for run in runs)
         documents = TrainedOn(read_document_keys(each) for each in folders if (each / DOCUMENT_KEYS).exists())
@@ -94,9 +102,13 @@ class Runner:
                     path.unlink()
 
     def _trained(self, runs: list[PlannedRun]) -> list[PlannedRun]:
-        """Trains the runs of one source, and returns those to be scored."""
-        if (store := runs[0].store) and not self._attempt(runs, lambda: collect(store)):
-            return []
+        """Trains the runs that share a pass over a model, and returns those to be scored."""
+        if runs[0].store:
+            one_each = {run.store: run for run in runs}
+            self._isolating(list(one_each.values()), _collect)
+            failed = {run.name: self.failures.get(one_each[run.store].name) for run in runs}
+            self.failures |= {name: why for name, why in failed.items() if why}
+            runs = [run for run in runs if not failed[run.name]]
         self._tune([run for run in runs if run.trial])
         runs = list(filter(self._is_chosen, runs))
         self._isolating([run for run in runs if run.name not in self.failures], _train)
@@ -203,6 +215,10 @@ class Runner:
 def _survivable() -> type[Exception]:
     """Of several processes, all raise bad input together. Any other error would leave them out of step."""
     return Exception if world().size == 1 else InputError
+
+
+def _collect(runs: Sequence[PlannedRun]) -> None:
+    collect_layers([CollectConfig.continued(run.store, {}) for run in runs])
 
 
 def _train(runs: Sequence[PlannedRun]) -> None:

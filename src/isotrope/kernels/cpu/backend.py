@@ -132,16 +132,18 @@ class CpuKernels(PortableKernels):
         d_pre: Tensor,
         x: Tensor,
         d_output: Tensor,
-        d_encoder: RowGradient,
-        d_decoder: RowGradient,
+        d_encoder: RowGradient | None,
+        d_decoder: RowGradient | None,
     ) -> FiringStats:
         """Only sorts the entries. The sums are left to `materialise`."""
         entries = arrays(code.offsets, code.latents, code.values, d_pre)
         starts, tokens, values, d_values = map(
             torch.from_numpy, numba_update.by_latent(*entries, code.width, numba.get_num_threads())
         )
-        d_decoder.sums = RowSums(starts, tokens, values, d_output)
-        d_encoder.sums = RowSums(starts, tokens, d_values, x)
+        if d_decoder:
+            d_decoder.sums = RowSums(starts, tokens, values, d_output)
+        if d_encoder:
+            d_encoder.sums = RowSums(starts, tokens, d_values, x)
         activation_sum, d_bias = torch.empty(code.width), torch.empty(code.width)
         for factors, sums in (values, activation_sum), (d_values, d_bias):
             numba_update.row_sums(*arrays(starts, factors, sums))
