@@ -107,5 +107,6 @@ def _spans(name: str, start: int, stop: int, count: int) -> tuple[Span, ...]:
 
 
 def _columns(rows: Tensor, spans: tuple[Span, ...]) -> Tensor:
-    parts = [rows[..., span.columns] for span in spans]
-    return torch.cat(parts, -1) if len(parts) > 1 else parts[0].contiguous()
+    if all(first.stop == second.start for first, second in pairwise(spans)):
+        return rows[..., spans[0].start : spans[-1].stop].contiguous()
+    return torch.cat([rows[..., span.columns] for span in spans], -1)

@@ -84,17 +84,15 @@ class CrossLayerKernels(PortableKernels):
     def reconstruct(
         self, code: SparseCode, decoder: Tensor, target: Tensor, weights: Tensor, cost: Tensor
     ) -> tuple[Tensor, Tensor]:
-        errors, d_pre = [], code.per_entry(cost) * (code.values > 0)
+        errors, d_pre = torch.empty_like(target), code.per_entry(cost) * (code.values > 0)
         no_cost, writers = cost.new_zeros(len(decoder)), self._routes(code).writers
-        losses = zip(target.chunk(self.layers, 1), weights.chunk(self.layers), strict=True)
-        for own, (places, _), (wanted, own_weights) in zip(
-            self._by_target(code), writers, losses, strict=True
-        ):
+        for layer, (own, (places, _)) in enumerate(zip(self._by_target(code), writers, strict=True)):
+            wanted, own_weights = target.chunk(self.layers, 1)[layer], weights.chunk(self.layers)[layer]
             error, d_own = self.inner.reconstruct(own, decoder, wanted.contiguous(), own_weights, no_cost)
-            errors.append(error)
+            errors.chunk(self.layers, 1)[layer].copy_(error)
             # No place comes twice, so the order of the additions cannot matter.
             d_pre.index_add_(0, places, d_own)
-        return torch.cat(errors, 1), d_pre
+        return errors, d_pre
 
     def gradients(
         self,

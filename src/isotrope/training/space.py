@@ -139,11 +139,11 @@ class Whiten:
             )
 
     def __call__(self, rows: Tensor) -> Tensor:
-        parts = []
+        z = rows.new_empty(rows.shape, dtype=torch.float32)
         for span, mean, gains, matrix in self._spans:
             centred = rows[:, span.columns] - mean
-            parts.append(centred.mul_(gains) if matrix is None else linear(centred, matrix).float())
-        return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+            z[:, span.columns] = centred.mul_(gains) if matrix is None else linear(centred, matrix)
+        return z
 
 
 class Rewhiten:
@@ -159,8 +159,8 @@ class Rewhiten:
             self._spans.append((span, matrix, own.whiten(earlier.mean).float().to(device)))
 
     def __call__(self, rows: Tensor) -> Tensor:
-        parts = [
-            linear(rows[:, span.columns].contiguous(), matrix).float().add_(shift)
-            for span, matrix, shift in self._spans
-        ]
-        return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+        z = rows.new_empty(rows.shape)
+        for span, matrix, shift in self._spans:
+            z[:, span.columns] = linear(rows[:, span.columns].contiguous(), matrix)
+            z[:, span.columns].add_(shift)
+        return z
