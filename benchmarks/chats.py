@@ -23,7 +23,10 @@ rng, chats = random.Random(0), []
 for line in gzip.decompress((files("isotrope") / "sample/text.jsonl.gz").read_bytes()).splitlines():
     words = json.loads(line)["text"].split(" ")
     for start in range(0, len(words) - 2 * QUOTED, WORDS):
-        quoted, rest = " ".join(words[start : start + QUOTED]), " ".join(words[start + QUOTED : start + WORDS])
+        quoted, rest = (
+            " ".join(words[start : start + QUOTED]),
+            " ".join(words[start + QUOTED : start + WORDS]),
+        )
         turns = {"user": rng.choice(REQUESTS).format(quoted), "assistant": rest}
         chats.append({"messages": [{"role": role, "content": text} for role, text in turns.items()]})
 parser.parse_args().out.write_text("".join(json.dumps(each) + "\n" for each in chats))

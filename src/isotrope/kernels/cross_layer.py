@@ -63,8 +63,7 @@ class CrossLayerKernels(PortableKernels):
         if self._last is not None and self._last.latents is code.latents:
             return self._last
         layers, width, writers = self.layers, code.width // self.layers, []
-        edges = torch.arange((len(code.offsets) - 1) * layers + 1, dtype=torch.int32, device=self.device)
-        by_layer = torch.searchsorted(code.tokens() * layers + code.latents // width, edges, out_int32=True)
+        by_layer = code.in_groups(code.latents // width, layers).offsets
         for target in range(layers):
             counts = by_layer[target + 1 :: layers] - code.offsets[:-1]
             places = places_in(code.offsets[:-1], counts)
