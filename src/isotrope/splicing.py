@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from isotrope.activations.chosen_tokens import ChosenTokens
+from isotrope.activations.encoders import CAUSAL, MASKED, encoder_of, kind_of_model
 from isotrope.activations.exclusion import Exclusion
 from isotrope.activations.hook_points import HookPoint, locate_spans
 from isotrope.activations.hooks import FedTokens, tapped
@@ -15,6 +16,7 @@ from isotrope.activations.model_parts import blocks_path
 from isotrope.activations.proof import proven
 from isotrope.errors import InputError
 from isotrope.formats.common import input_at, recorded_layer
+from isotrope.media.fed import FedPositions
 from isotrope.sae import SAE
 from isotrope.text.vocabulary import special_ids_of
 
@@ -77,7 +79,7 @@ def splice(
             return x + ((edited - latents) @ sae.W_dec * sae.output_scale(read)).to(x)
         return sae.output(edited, read).to(x)
 
-    with _spliced(model, points, _exclusion(sae, model.config.get_text_config()), chosen, change):
+    with _spliced(model, points, sae.metadata.get("isotrope", {}), chosen, change):
         yield
 
 
@@ -98,13 +100,19 @@ def _in_units(values: dict[int, float], unit: Any, sae: SAE) -> dict[int, float]
 def _spliced(
     model: Any,
     points: list[HookPoint],
-    exclusion: Exclusion,
+    ours: dict[str, Any],
     chosen: ChosenTokens,
     change: Callable[[Tensor, Tensor], Tensor],
 ) -> Iterator[None]:
     """`change` maps the values at the first point and the last to a new last one, where tokens are kept."""
     blocks, inputs, fired = blocks_path(model), list[Tensor](), False
-    fed = FedTokens(model.get_input_embeddings(), exclusion.special_ids)
+    kind, encoder = kind_of_model(model.config), encoder_of(model)
+    fed: FedTokens | FedPositions
+    if kind in (CAUSAL, MASKED):
+        exclusion = _exclusion(ours, model.config.get_text_config())
+        fed = FedTokens(model.get_input_embeddings(), exclusion.special_ids)
+    else:
+        exclusion, fed = Exclusion((), ours.get("max_norm")), FedPositions(kind, ours)
 
     def read(x: Tensor) -> Tensor:
         inputs[:] = [x.clone()]  # Some blocks add to it in place.
@@ -116,6 +124,8 @@ def _spliced(
             raise InputError(
                 f"a transcoder cannot read '{points[0].name}', which is not before '{points[1].name}'"
             )
+        if kind != CAUSAL:
+            chosen.choose(*x.shape[:2])
         fired, (kept, _) = True, exclusion.apply(x.detach(), fed.tokens_for(x))
         given = inputs.pop().reshape(*x.shape[:-1], -1) if len(points) > 1 else x
         return torch.where((kept & chosen.mask_for(x))[..., None], change(given, x), x)
@@ -125,18 +135,18 @@ def _spliced(
             raise InputError(f"the model never runs module '{points[-1].module}', so the SAE has no effect")
 
     with ExitStack() as stack:
-        # The module that holds the blocks gets the ids or their embeddings.
-        decoder = model.get_submodule(blocks.rpartition(".")[0])
-        stack.enter_context(decoder.register_forward_pre_hook(fed.remember, with_kwargs=True))
-        stack.enter_context(decoder.register_forward_pre_hook(chosen.remember, with_kwargs=True))
-        stack.enter_context(model.register_forward_hook(check_fired))
+        # In a causal model, the module that holds the blocks gets the ids or their embeddings.
+        holder = model.get_submodule(blocks.rpartition(".")[0]) if kind == CAUSAL else encoder
+        stack.enter_context(holder.register_forward_pre_hook(fed.remember, with_kwargs=True))
+        if kind == CAUSAL:
+            stack.enter_context(holder.register_forward_pre_hook(chosen.remember, with_kwargs=True))
+        stack.enter_context(encoder.register_forward_hook(check_fired))
         for point in points[:-1]:
             stack.enter_context(tapped(model, blocks, point, read))
         stack.enter_context(tapped(model, blocks, points[-1], write))
         yield
 
 
-def _exclusion(sae: SAE, config: Any) -> Exclusion:
-    ours = sae.metadata.get("isotrope", {})
+def _exclusion(ours: dict[str, Any], config: Any) -> Exclusion:
     known = (each for each in ours.get("special_ids") or special_ids_of(config) if each < config.vocab_size)
     return Exclusion(tuple(known), ours.get("max_norm"))

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -23,6 +24,7 @@ from isotrope.whitening import RowWhitener
 
 BLOCK_ROWS = 128
 BLOCKS_PER_CHUNK = 32
+FEWEST_ITEMS = 10
 # Shards are read in parts, so each run of this many rows has a checksum of its own.
 CHECKED_ROWS, ROW_CHECKSUMS = 32, "row_checksums"
 
@@ -36,13 +38,15 @@ class Array:
     stored: Callable[[int, int], Tensor]  # rows from start to stop, in their own number format
     scale: float = 1.0
     whitener: RowWhitener | None = None  # of rows in int8
+    positions: int = 1  # rows of one item, which are held out together
 
     def read(self, start: int, stop: int) -> Tensor:
         return raw(as_float32(self.stored(start, stop), self.scale), self.whitener)
 
     def __post_init__(self) -> None:
         if len(self.shape) != 2 or not self.shape[1]:
-            raise InputError(f"{self.name} has shape {list(self.shape)}, but activations must be [n, d]")
+            shapes = "[n, d] or [items, positions, d]"
+            raise InputError(f"{self.name} has shape {list(self.shape)}, but activations must be {shapes}")
 
 
 def as_rows(values: Any, name: str) -> Tensor:
@@ -57,10 +61,23 @@ def as_rows(values: Any, name: str) -> Tensor:
     )
 
 
+def _of_items(name: str, shape: Sequence[int], items: Callable[[int, int], Any]) -> Array:
+    """From [items, positions, d] or [n, d]. `items` gives a run along the first dimension."""
+    if len(shape) <= 2:
+        return Array(name, tuple(shape), lambda start, stop: as_rows(items(start, stop), name))
+    each = math.prod(shape[1:-1]) or 1
+
+    def rows(start: int, stop: int) -> Tensor:
+        whole = items(start // each, -(-stop // each)).reshape(-1, shape[-1])
+        return as_rows(whole[start % each :][: stop - start], name)
+
+    # A few long items are more likely batches, which cannot be held out whole.
+    positions = each if shape[0] >= FEWEST_ITEMS else 1
+    return Array(name, (math.prod(shape[:-1]), shape[-1]), rows, positions=positions)
+
+
 def in_memory(values: Tensor | np.ndarray) -> Array:
-    """Leading dimensions, such as rows and positions, are merged."""
-    rows = values.reshape(-1, values.shape[-1]) if values.ndim > 2 else values
-    return Array("the activations", tuple(rows.shape), lambda a, b: as_rows(rows[a:b], "the activations"))
+    return _of_items("the activations", values.shape, lambda start, stop: values[start:stop])
 
 
 def on_disk(path: Path, whitener: RowWhitener | None = None) -> Array:
@@ -76,7 +93,7 @@ def on_disk(path: Path, whitener: RowWhitener | None = None) -> Array:
     with explained(f"cannot read {path}", OSError, ValueError, EOFError):
         whole = np.lib.format.open_memmap(path, mode="r")
     layout = whole.dtype, "r", whole.offset, whole.shape, "F" if np.isfortran(whole) else "C"
-    return Array(str(path), whole.shape, lambda a, b: as_rows(np.memmap(path, *layout)[a:b], str(path)))  # type: ignore[call-overload]
+    return _of_items(str(path), whole.shape, lambda a, b: np.memmap(path, *layout)[a:b])  # type: ignore[call-overload]
 
 
 def row_checksums(rows: Tensor) -> list[int]:
@@ -110,13 +127,15 @@ def _safetensors(path: Path, whitener: RowWhitener | None) -> Array:
 
     def read(start: int, stop: int) -> Tensor:
         """A plain read is several times faster than opening the file through safetensors."""
-        rows = torch.empty(stop - start, shapes[key][1], dtype=dtype)
+        rows = torch.empty(stop - start, *shapes[key][1:], dtype=dtype)
         with explained(f"cannot read {path}", OSError), path.open("rb") as file:
-            file.seek(offset + start * shapes[key][1] * dtype.itemsize)
+            file.seek(offset + start * math.prod(shapes[key][1:]) * dtype.itemsize)
             if file.readinto(rows.view(torch.uint8).numpy().data) != rows.nbytes:
                 raise InputError(f"{path} has been cut short")
         return rows
 
+    if len(shapes[key]) > 2:
+        return _of_items(str(path), shapes[key], read)
     if ROW_CHECKSUMS not in shapes:
         return Array(str(path), shapes[key], read, read_notes(path).get("scale", 1.0))
     expected = read_tensors(path, [ROW_CHECKSUMS])[ROW_CHECKSUMS].numpy().copy()
@@ -145,7 +164,10 @@ class Blocks:
                 )
         self.rows = sum(array.shape[0] for array in arrays)
         self.block_rows = min(max(self.rows // 2048, 1), BLOCK_ROWS)
-        self._firsts = np.cumsum([0, *(-(-array.shape[0] // self.block_rows) for array in arrays)])
+        self._sizes = [max(self.block_rows // array.positions, 1) * array.positions for array in arrays]
+        self.block_rows = max(self._sizes)
+        pairs = zip(arrays, self._sizes, strict=True)
+        self._firsts = np.cumsum([0, *(-(-array.shape[0] // size) for array, size in pairs)])
 
     def __len__(self) -> int:
         return int(self._firsts[-1])
@@ -163,8 +185,8 @@ class Blocks:
         """The host's part of reading: the rows as they are stored, and a factor for each."""
         parts, scales = [], []
         for block, i in zip(blocks, np.searchsorted(self._firsts, blocks, side="right") - 1, strict=True):
-            array, start = self.arrays[i], int(block - self._firsts[i]) * self.block_rows
-            parts.append(array.stored(start, min(start + self.block_rows, array.shape[0])))
+            array, start = self.arrays[i], int(block - self._firsts[i]) * self._sizes[i]
+            parts.append(array.stored(start, min(start + self._sizes[i], array.shape[0])))
             scales.append(array.scale)
         scale = torch.from_numpy(np.repeat(np.array(scales, np.float32), list(map(len, parts))))
         dtype = parts[0].dtype if len({part.dtype for part in parts}) == 1 else torch.float32
@@ -185,7 +207,10 @@ class Blocks:
         # About as much as the shuffle window holds, so that refilling it is a copy on the device.
         return prefetched(
             chunks,
-            depth_for(device, 2**29 // (4 * self.d * BLOCK_ROWS * BLOCKS_PER_CHUNK * stride) + 2),
+            depth_for(
+                device,
+                2**29 // (4 * self.d * max(self.block_rows, BLOCK_ROWS) * BLOCKS_PER_CHUNK * stride) + 2,
+            ),
             device,
         )
 

@@ -66,7 +66,10 @@ class ChosenTokens:
             for each in (*args[:1], keywords.get("input_ids"), keywords.get("inputs_embeds"))
             if each is not None
         )
-        (rows, length), done = fed.shape[:2], 0 if self._positions is None else _cached_tokens(keywords)
+        self.choose(len(fed), fed.shape[1], 0 if self._positions is None else _cached_tokens(keywords))
+
+    def choose(self, rows: int, length: int, done: int = 0) -> None:
+        """For a pass over `length` positions, after `done` earlier ones."""
         self._prompt_length = self._prompt_length if done else length
         if isinstance(self._rows, list) and (
             outside := [each for each in self._rows if not -rows <= each < rows]

@@ -22,12 +22,14 @@ ALIGNED = 0.8
 @dataclass(frozen=True)
 class TokenCounts:
     kept: int = 0
-    special: int = 0  # BOS, EOS and padding, and the turns that --roles leaves out
+    special: int = 0  # BOS, EOS and padding, and what --roles or --token-type leaves out
     high_norm: int = 0
+    damaged: int = 0  # images, or windows of sound
 
     def __str__(self) -> str:
-        left_out = f"{self.special:,} BOS or padding and {self.high_norm:,} of high norm"
-        return f"{self.kept:,} tokens; left out were {left_out}"
+        left_out = f"{self.special:,} special or padding and {self.high_norm:,} of high norm"
+        damaged = f"; {self.damaged:,} items could not be read" if self.damaged else ""
+        return f"{self.kept:,} tokens; left out were {left_out}{damaged}"
 
     def __add__(self, other: Self) -> Self:
         return type(self)(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))

@@ -3,6 +3,7 @@
 import itertools
 import zlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -53,6 +54,8 @@ class OwnRows(Source):
 
 class ArraySource(OwnRows):
     def __init__(self, arrays: Sequence[Array], config: TrainConfig) -> None:
+        # Format version 1 held out runs of rows without regard to items.
+        arrays = [replace(each, positions=1) for each in arrays] if config.data_version == 1 else arrays
         self.blocks, self.seed = Blocks(arrays), config.order_seed
         if self.blocks.rows < 20:
             raise InputError(f"{arrays[0].name}: {self.blocks.rows} rows are too few to fit a whitener")

@@ -42,6 +42,7 @@ class IterableSource(OwnRows):
                 "give tokens=: the length of this iterable is unknown, and the schedule needs it"
             )
         self._is_version_1, self._columns = config.data_version == 1, 0
+        self._positions = 1  # of an item, if batches are [items, positions, d]
         self._one_shot = isinstance(batches, Iterator)
         rows, content = None, 0
         if isinstance(batches, Sequence) or (self._is_version_1 and _length(batches)):
@@ -59,6 +60,9 @@ class IterableSource(OwnRows):
         if sum(map(len, head)) < wanted:
             raise InputError(f"the iterable gave only {sum(map(len, head))} rows, too few to fit a whitener")
         first = torch.cat(head)
+        if not self._is_version_1 and self._positions <= wanted:
+            # Whole items, counted back from the end of the last batch.
+            wanted += (len(first) - wanted) % self._positions
         self._sketch, self.chunk_rows = _sketch(head[0]), max(len(first) // len(head), 1)
         super().__init__(first if examples else first[:wanted], config)
         self._content = content % 2**64
@@ -82,6 +86,7 @@ class IterableSource(OwnRows):
             # A DataLoader over a TensorDataset wraps each batch in a list.
             batch = batch[0] if isinstance(batch, list | tuple) and len(batch) == 1 else batch
             rows = in_memory(as_rows(batch, "each batch"))
+            self._positions = batch.shape[1] if batch.ndim == 3 else 1
             self._columns = self._columns or rows.shape[1]
             if rows.shape[1] != self._columns:
                 raise InputError(f"a batch has {rows.shape[1]} columns, but the first had {self._columns}")

@@ -1,7 +1,7 @@
 """Activations straight from a model."""
 
-import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -10,29 +10,37 @@ import torch
 from torch import Tensor
 
 from isotrope.activations.calibration import calibrate
+from isotrope.activations.encoders import CAUSAL, MASKED, kind_of_model
 from isotrope.activations.hooked_model import HookedModel
 from isotrope.activations.joint_model import hooked_at, model_files
 from isotrope.activations.mixed_precision import PRECISIONS, Precision, reduced_precisions
-from isotrope.activations.models import ModelFiles, model_identity
+from isotrope.activations.models import ModelFiles, config_of, model_identity
 from isotrope.activations.source import Chunk, Origins, Provenance, Source
+from isotrope.activations.store import Store
 from isotrope.activations.token_chunks import TokenChunks
 from isotrope.activations.version_1 import layer_in_version_1
-from isotrope.config import ModelOptions, SourceOptions
+from isotrope.config import CollectConfig, ModelOptions, SourceOptions
 from isotrope.devices import fast_dtype, use_device
 from isotrope.errors import InputError
 from isotrope.fingerprints import fingerprint
+from isotrope.jobs import agree
+from isotrope.media.contexts import ItemContexts
+from isotrope.media.item import SUFFIXES
+from isotrope.media.items import Items, media_under
+from isotrope.media.medium import Medium
 from isotrope.paths import expanded
 from isotrope.progress import note
 from isotrope.resources import check_memory, memory_of
 from isotrope.text.chats import ChatOptions
-from isotrope.text.contexts import Contexts
+from isotrope.text.contexts import Contexts, least_count
 from isotrope.text.documents import Documents
 from isotrope.text.padding import token_ids, typical_count
+from isotrope.text.pieces import key_of
 from isotrope.text.version_1 import ContextsV1, DocumentsV1, VocabularyV1
 from isotrope.whitening import RowWhitener
 from isotrope.world import world
 
-DEFAULT_CONTEXT, CHAT_CONTEXT = 128, 2048
+CHAT_CONTEXT = 2048
 # The same on every device, so that a job can resume on another.
 CHUNK_TOKENS = 16_384
 # By default, no more of the held-out activations of several layers or models are scored than this.
@@ -43,9 +51,20 @@ HELD_OUT_SHARE = 0.25
 Options = TypeVar("Options", bound=SourceOptions)
 
 
-def documents_of(options: ModelOptions) -> Documents:
-    kind = DocumentsV1 if getattr(options, "data_version", None) == 1 else Documents
-    return kind(options.data, options.text_column, options.split)
+def documents_of(options: ModelOptions, files: ModelFiles | None = None) -> Documents:
+    """The model says whether a folder's text or its images are meant. Asking it takes seconds."""
+    if getattr(options, "data_version", None) == 1:
+        return DocumentsV1(options.data, options.text_column, options.split)
+    kind = files and files.kind
+    if kind in SUFFIXES and not options.changed("data"):
+        raise InputError(f"the model reads {kind}; give --data a folder or a data set of them")
+    if not kind and any(media_under(options.data)):
+        kind = options.model and kind_of_model(config_of(options.model, options.revision))
+        if kind not in (CAUSAL, MASKED):
+            return Items(options.data, options.text_column, options.split, kind)
+    if kind in SUFFIXES:
+        return Items(options.data, options.text_column, options.split, kind)
+    return Documents(options.data, options.text_column, options.split)
 
 
 def text_identity(options: ModelOptions) -> dict[str, Any]:
@@ -72,9 +91,11 @@ def contexts_of(
     """At the length that the options give, or else one that suits the data."""
     given = options.context if "context" in options.model_fields_set else None
     files.check_context(given or 0)
-    length, for_chats = (given or min(default, files.longest) for default in (DEFAULT_CONTEXT, CHAT_CONTEXT))
+    defaults = files.vocabulary.default_context, CHAT_CONTEXT
+    length, for_chats = (given or min(default, files.longest) for default in defaults)
     kind = ContextsV1 if getattr(options, "data_version", None) == 1 else Contexts
-    documents = documents or documents_of(options)
+    kind = ItemContexts if files.kind in SUFFIXES else kind
+    documents = documents or documents_of(options, files)
     return kind(documents, files.vocabulary, length, held_out_tokens, options.seed, for_chats)
 
 
@@ -117,20 +138,27 @@ def open_model_and_text(options: SourceOptions) -> tuple[HookedModel, Contexts]:
     if options.is_joint and not isinstance(options.layer, tuple) and not options.second:
         wanted = "several layers, or two models" if options.crosscode else "several layers"
         raise InputError(f"{options.changed('crosscode', 'cross_layer')[0]} needs {wanted}")
-    documents, chat = documents_of(options), ChatOptions(options.chat_template, options.roles)
-    files, *_ = models = model_files(options.model, options.revision, chat, options.second)
+    documents_of(options)  # A missing file shows at once.
+    chat = ChatOptions(options.chat_template, options.roles)
+    files, *_ = models = model_files(
+        options.model, options.revision, chat, options.second, options.token_type
+    )
+    documents = documents_of(options, files)
     if options.data_version == 1:
         files.vocabulary = VocabularyV1(files.tokenizer, files.vocabulary.size, files.config)
     device = use_device(options.device)
     hooked = hooked_at(models, _layer(files, options), device, options.transcode, options.input_layer)
     # At most a tenth of the text is held out, and a token takes at least a byte.
-    most = sum(file.stat().st_size for file in documents.files) // 10 or options.held_out_tokens
-    d = files.skeleton.get_input_embeddings().weight.shape[1]
+    most = (
+        sum(file.stat().st_size for file in documents.files if file.is_file()) // 10
+        or options.held_out_tokens
+    )
+    d = files.hidden_size
     d *= len(hooked.parts) if options.changed("held_out_tokens") else 1
     check_memory(torch.device("cpu"), 8 * d * min(options.held_out_tokens, most), "--held-out-tokens")
     for part in hooked.parts:
         part.files.check_context(options.context or 0)
-    return hooked, contexts_of(files, options, options.held_out_tokens)
+    return hooked, contexts_of(files, options, options.held_out_tokens, documents)
 
 
 class ModelSource:
@@ -146,13 +174,18 @@ class ModelSource:
     ) -> None:
         """`opened` and `ladder` stand in for the model, text and precisions that the options lead to."""
         self.hooked, self.contexts = opened or open_model_and_text(options)
-        documents, length = self.contexts.documents, self.contexts.length
+        documents, length, vocabulary = (
+            self.contexts.documents,
+            self.contexts.length,
+            self.contexts.vocabulary,
+        )
         # Shuffled, so that its first rows are a fair sample.
         _check_conversations(self.contexts, options, self.hooked)
         held_out = self.contexts.held_out()
         order = np.random.default_rng(options.seed if options.data_version == 1 else 0)
         self._held_out = held_out.rows(order.permutation(len(held_out.tokens)))
         self._held_out_kept: list[Tensor] = []
+        self._held_out_damaged = self.contexts.damaged
         if self.contexts.holds_out_ends:
             note(
                 f"{documents.name} has too few documents to hold one out, so their last tenths are held out."
@@ -176,12 +209,18 @@ class ModelSource:
             precision_error=self.calibration.error,
             chat_template=options.chat_template,
             roles=list(options.roles),
+            reads=None if vocabulary.is_causal else vocabulary.reads,
+            token_type=options.token_type,
+            leading_tokens=vocabulary.leading_tokens,
         )
         # For the shuffle window, which format version 1 sized without regard to this.
         typical = typical_count(self.held_out_contexts(), self.hooked.files.vocabulary.padding)
         self.rows_per_context = 0 if options.data_version == 1 else typical
-        self.chunk_rows = max(CHUNK_TOKENS // min(self.layout.sources, 4) // length, 1) * length
-        self.text = TokenChunks(self.contexts, self.chunk_rows)
+        contexts = max(CHUNK_TOKENS // min(self.layout.sources, 4) // length, 1)
+        # The model takes as long over an item of which few positions count.
+        self.chunk_rows = contexts * (typical if isinstance(vocabulary, Medium) else length)
+        self._chunk_size = max(self.chunk_rows, contexts * least_count(length))
+        self.text = TokenChunks(self.contexts, self._chunk_size)
         if self.layout.is_joint and not options.changed("held_out_tokens"):
             most = JOINT_HELD_OUT_BYTES // (4 * self.layout.columns * typical)
             self._held_out = self._held_out.rows(np.arange(len(self._held_out.tokens))[: max(most, 16)])
@@ -189,28 +228,31 @@ class ModelSource:
     def chunks(
         self, start: int, stride: int, device: torch.device, epochs: int | None = None
     ) -> Iterator[Chunk]:
-        return itertools.starmap(self._chunk, self.text.read(start, stride, device, epochs))
+        for number, (packed, epoch) in enumerate(self.text.read(start, stride, device, epochs)):
+            yield self._chunk(packed, epoch, is_first=not start and not number)
 
-    def _chunk(self, packed: Tensor, epoch: int) -> Chunk:
+    def _chunk(self, packed: Tensor, epoch: int, is_first: bool) -> Chunk:
         tokens, documents = packed
         x, unpadded = self.hooked.read_rows(tokens), self.hooked.unpadded(tokens)
         kept, counts = self.hooked.kept(x, tokens[unpadded])
+        # Each damaged item is counted once.
+        counts = replace(counts, damaged=0 if epoch else counts.damaged + is_first * self._held_out_damaged)
         if not self.keeps_origins:
             return Chunk(x[kept], counts, epoch)
         positions, places = unpadded.nonzero()[:, 1].int(), kept.nonzero()[:, 0].int().cpu()
-        return Chunk(
-            x[kept],
-            counts,
-            epoch,
-            Origins(token_ids(tokens[unpadded]).int(), positions, documents[unpadded], places),
-        )
+        origins = Origins(token_ids(tokens[unpadded]), positions, documents[unpadded], places)
+        if not isinstance(medium := self.contexts.vocabulary, Medium):
+            return Chunk(x[kept], counts, epoch, origins._replace(tokens=origins.tokens.int()))
+        items = {key_of(item): (item.name, item.start) for item in medium.items(tokens)}
+        items = {key: each for key, each in items.items() if key not in medium.damaged}
+        return Chunk(x[kept], counts, epoch, origins, items)
 
     def held_out_contexts(self) -> Tensor:
         return torch.from_numpy(self._held_out.tokens)
 
     def held_out_chunks(self) -> Iterator[Tensor]:
         rows, kept = iter(self._held_out.tokens), []
-        while group := self.contexts.first_rows(rows, self.chunk_rows):
+        while group := self.contexts.first_rows(rows, self._chunk_size):
             x = self.hooked.read_rows(tokens := torch.from_numpy(np.stack(group)))
             unpadded = self.hooked.unpadded(tokens)
             counted = self.hooked.kept(x, tokens[unpadded])[0]
@@ -228,6 +270,23 @@ class ModelSource:
 
     def held_out(self) -> Tensor:
         return torch.cat(list(self.held_out_chunks()))
+
+
+def reopened(store: Store, device: str, data: Sequence[str] = ()) -> tuple[HookedModel, Contexts]:
+    """The model and the data behind a store. `data` is where that lies now, if it has moved."""
+    origin, recorded = store.provenance, CollectConfig.recorded(store.folder)
+    stored = {name: each for name, each in store.options.items() if name in SourceOptions.model_fields}
+    stored |= {name: each for name, each in recorded.items() if name in ("data", "chat_template")}
+    stored |= {"model": origin.model, "revision": origin.revision, "device": device}
+    stored |= {"layer": origin.module, "input_layer": origin.input_module}
+    options = SourceOptions.of(stored, {"data": data} if data else {})
+    if not all(agree(store.record["settings"][name], now) for name, now in text_identity(options).items()):
+        raise InputError("they have changed")
+    hooked, contexts = open_model_and_text(options)
+    hooked.exclusion = store.exclusion
+    # If the model cannot be had, that should show early.
+    hooked.front()
+    return hooked, contexts
 
 
 def share_passes(sources: Sequence[Source]) -> None:

@@ -15,6 +15,7 @@ MLP_IN, MLP_OUT = "mlp.hook_in", "hook_mlp_out"
 # The stream before the MLP, normalised but without the norm's gain. Only a transcoder can read it.
 NORMALISED = "ln2.hook_normalized"
 HOOKS = RESID_PRE, ATTN_IN, HOOK_Z, ATTN_OUT, RESID_MID, MLP_IN, MLP_OUT, RESID_POST
+_WRAPPERS = "(model|transformer|language_model|vision_model|encoder)"
 
 
 @dataclass(frozen=True)
@@ -59,10 +60,8 @@ def locate(model: Any, layer: int | str) -> HookPoint:
         return HookPoint(path_of(model, model.get_input_embeddings()), None)
     modules = dict(model.named_modules())
     path = layer if layer in modules else re.sub(r"\.(input|output)$", "", layer)
-    # The same text model has a longer path inside a multimodal one.
-    rebased = re.sub(
-        rf"^((model|transformer|language_model)\.)*{blocks.rpartition('.')[2]}(?=\.\d)", blocks, path
-    )
+    # The same model has a longer path inside a multimodal one.
+    rebased = re.sub(rf"^({_WRAPPERS}\.)*{blocks.rpartition('.')[2]}(?=\.\d)", blocks, path)
     spellings = path, f"{model.base_model_prefix}.{path}", rebased
     if (module := next((name for name in spellings if name and name in modules), None)) is None:
         known = [*modules, *(f"blocks.{named[1] if named else 0}.{hook}" for hook in HOOKS)]

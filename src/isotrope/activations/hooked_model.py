@@ -3,17 +3,18 @@
 import copy
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from isotrope.activations.encoders import probe_inputs, run
 from isotrope.activations.exclusion import Exclusion, TokenCounts
 from isotrope.activations.hook_points import RESID_POST, RESID_PRE, HookPoint, locate_spans
 from isotrope.activations.hooks import (
     Reached,
-    probe_tokens,
     replaced_forward,
     skipping,
     tapped,
@@ -26,7 +27,7 @@ from isotrope.activations.resident import LoadedModel, ResidentModel
 from isotrope.devices import sent
 from isotrope.errors import InputError
 from isotrope.layout import Layout
-from isotrope.text.padding import by_length, lengths, token_ids
+from isotrope.text.padding import fitted, lengths
 
 
 class HookedModel:
@@ -116,7 +117,7 @@ class HookedModel:
             ),
             suppress(Reached),
         ):
-            model(input_ids=probe_tokens(model), use_cache=False)
+            run(model, probe_inputs(model))
         return reached[0]
 
     @cached_property
@@ -141,7 +142,7 @@ class HookedModel:
     @cached_property
     def layout(self) -> Layout:
         """A transcoder's rows are what it reads and then what it predicts."""
-        values = self._values(probe_tokens(self.front()), self.points)
+        values = self._values(self.files.vocabulary.probe(self.front()), self.points)
         if next(reversed(values)) != self.point or len(values) < len(self.points):
             raise InputError(
                 f"a transcoder cannot read '{self.points[0].name}', which is not before '{self.point.name}'"
@@ -151,7 +152,9 @@ class HookedModel:
 
     def kept(self, x: Tensor, tokens: Tensor) -> tuple[Tensor, TokenCounts]:
         """Which of the rows that `read` gave count."""
-        return self.exclusion.apply(x, tokens.to(x.device), self.layout)
+        tokens, damaged = self.files.vocabulary.without_damaged(tokens)
+        kept, counts = self.exclusion.apply(x, tokens.to(x.device), self.layout)
+        return kept, replace(counts, damaged=damaged)
 
     def read(self, tokens: Tensor) -> Tensor:
         """[rows, positions] ids to [rows, positions, columns] float32 activations. Padding gets zeros."""
@@ -159,6 +162,11 @@ class HookedModel:
         if len(x) == tokens.numel():
             return x.view(*tokens.shape, -1)
         return x.new_zeros(*tokens.shape, x.shape[1]).index_put_((unpadded,), x)
+
+    def read_whole(self, tokens: Tensor) -> Tensor:
+        """One of the vocabulary's `batches`, with every position that the model has, padded frames too."""
+        values = self._values(tokens, self.points)
+        return torch.cat([values[point] for point in self.points], -1)
 
     def unpadded(self, tokens: Tensor) -> Tensor:
         """Which positions `read_rows` gives."""
@@ -187,7 +195,7 @@ class HookedModel:
         rows = [
             torch.empty(int(unpadded.sum()), each.layout.columns, device=self.device) for each in self._all
         ]
-        for part in by_length(tokens, self.files.vocabulary.padding, self.batch_tokens):
+        for part in self.files.vocabulary.batches(tokens, self.batch_tokens):
             wanted = unpadded[part].flatten().nonzero()[:, 0]
             ids, wanted, to = (
                 sent(each, self.device) for each in (tokens[part], wanted, places[part].flatten()[wanted])
@@ -195,21 +203,24 @@ class HookedModel:
             values = self._values(ids, points)
             for each, x in zip(self._all, rows, strict=True):
                 for point, span in zip(each.points, each.layout.spans, strict=True):
-                    x[:, span.columns].index_copy_(0, to, values[point].flatten(0, 1)[wanted])
+                    x[:, span.columns].index_copy_(
+                        0, to, fitted(values[point], ids.shape[1]).flatten(0, 1)[wanted]
+                    )
         return rows
 
     @torch.no_grad()
     def _values(self, tokens: Tensor, points: list[HookPoint]) -> dict[HookPoint, Tensor]:
         """In the order in which the model reaches them."""
         model, values = self.front(), dict[HookPoint, Tensor]()
+        shape = torch.Size([len(tokens), self.files.vocabulary.positions(tokens)])
 
         def keep(point: HookPoint, x: Tensor) -> Tensor:
             # Some models merge rows and positions inside a block.
-            if x.shape[:-1] not in (tokens.shape, (tokens.numel(),)):
+            if x.shape[:-1] not in (shape, (shape.numel(),)):
                 raise InputError(f"'{point.name}' does not hold one vector per token")
             is_last = values.keys() >= set(points) - {point}
             # Later layers may change it in place.
-            values[point] = x.reshape(*tokens.shape, -1).to(self.device, torch.float32, copy=not is_last)
+            values[point] = x.reshape(*shape, -1).to(self.device, torch.float32, copy=not is_last)
             if is_last:
                 raise Reached
             return x
@@ -228,7 +239,7 @@ class HookedModel:
                 stack.enter_context(
                     tapped(model, self.files.blocks, point, partial(keep, point), self.is_users)
                 )
-            model(input_ids=token_ids(tokens), use_cache=False)
+            run(model, self.files.vocabulary.inputs(tokens))
         if missed := [point for point in points if point not in values]:
             raise InputError(f"the model never runs module '{missed[0].module}'")
         return values
@@ -236,6 +247,8 @@ class HookedModel:
     @property
     def logit_tokens(self) -> int:
         """How many tokens' logits to hold at a time."""
+        if not self.files.vocabulary.is_causal:
+            return self.batch_tokens
         return (2**26 if self.device.type == "cuda" else 2**23) // self.files.vocabulary.size
 
     def writing(self, x: Tensor) -> AbstractContextManager[None]:
@@ -249,14 +262,14 @@ class HookedModel:
         )
 
     def logits(self, tokens: Tensor, x: Tensor) -> Tensor:
-        """The model's output with x at the hook point. It is differentiable in x."""
+        """With x at the hook point, and differentiable in it. An encoder gives its last hidden state."""
         return self._logits(tokens, x, self._block_output)
 
     def _logits(self, tokens: Tensor, x: Tensor, block_output: Any) -> Tensor:
         model = self.whole()
         blocks = model.get_submodule(self.files.blocks)
         with self.writing(x) if block_output is None else skipping(blocks, self.depth, block_output, x):
-            return model(input_ids=token_ids(tokens), use_cache=False).logits
+            return run(model, self.files.vocabulary.inputs(tokens))
 
     @cached_property
     @torch.no_grad()
@@ -268,7 +281,7 @@ class HookedModel:
         if self.point.hook != RESID_POST or self.is_users:
             return None
         model, outputs = self.whole(), []
-        tokens = probe_tokens(model)
+        tokens = self.files.vocabulary.probe(model)
         x = self._values(tokens, [self.point])[self.point]
         with model.get_submodule(self.point.module).register_forward_hook(
             lambda *call: outputs.append(call[2])

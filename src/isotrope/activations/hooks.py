@@ -39,14 +39,6 @@ def normalised(x: Tensor, centres: bool, epsilon: float) -> Tensor:
     return x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt()
 
 
-def probe_tokens(model: Any) -> Tensor:
-    """A few ordinary ids, in a shape whose rows and positions cannot be mistaken for each other."""
-    embedding = model.get_input_embeddings().weight
-    # An offloaded model moves its inputs itself.
-    ids = torch.arange(10, device="cpu" if embedding.is_meta else embedding.device)
-    return ((ids + len(embedding) // 2) % len(embedding)).view(2, 5)
-
-
 @dataclass
 class _Replacement:
     forward: Callable[..., Any]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from isotrope.activations.encoders import run
 from isotrope.activations.exclusion import Exclusion
 from isotrope.activations.hook_points import HookPoint
 from isotrope.activations.hooked_model import HookedModel
@@ -17,8 +18,8 @@ from isotrope.activations.mixed_precision import FLOAT32, Precision
 from isotrope.activations.models import ModelFiles
 from isotrope.errors import InputError
 from isotrope.layout import Layout
+from isotrope.media.medium import Medium
 from isotrope.text.chats import ChatOptions
-from isotrope.text.padding import token_ids
 
 Layers = int | str | Sequence[int | str]
 # From a layer's place among the parts, its input and its output, to the output that the model goes on with.
@@ -78,9 +79,14 @@ class JointModel(HookedModel):
         return Layout.of(count * own.columns, count * own.predicts[0].start, count, two_models)
 
     def read_rows(self, tokens: Tensor) -> Tensor:
+        return self._joined([part.read_rows(tokens) for part in self.parts])
+
+    def read_whole(self, tokens: Tensor) -> Tensor:
+        return self._joined([part.read_whole(tokens) for part in self.parts])
+
+    def _joined(self, of_parts: list[Tensor]) -> Tensor:
         sides = len(self.parts[0].points)
-        rows = [part.read_rows(tokens).chunk(sides, 1) for part in self.parts]
-        return torch.cat([own[side] for side in range(sides) for own in rows], 1)
+        return torch.cat([own.chunk(sides, -1)[side] for side in range(sides) for own in of_parts], -1)
 
     def logits(self, tokens: Tensor, x: Tensor) -> Tensor:
         """With x at the outputs of a transcoder's layers."""
@@ -103,7 +109,7 @@ class JointModel(HookedModel):
             for layer, part in enumerate(self.parts):
                 for point, change in zip(part.points, (remember, replaced), strict=True):
                     stack.enter_context(tapped(model, self.files.blocks, point, partial(change, layer)))
-            return model(input_ids=token_ids(tokens), use_cache=False).logits
+            return run(model, self.files.vocabulary.inputs(tokens))
 
 
 def hooked_at(
@@ -124,10 +130,14 @@ def hooked_at(
 
 
 def model_files(
-    name: str, revision: str | None, chat: ChatOptions, second: tuple[str, str | None] | None
+    name: str,
+    revision: str | None,
+    chat: ChatOptions,
+    second: tuple[str, str | None] | None,
+    token_type: str | None,
 ) -> list[ModelFiles]:
     """Both models read what the first one's tokenizer gives."""
-    first = ModelFiles(name, revision, chat)
+    first = ModelFiles(name, revision, chat, token_type)
     if not second:
         return [first]
     other = ModelFiles(*second)
@@ -145,11 +155,18 @@ def model_files(
 
 def _check_alike(first: ModelFiles, second: ModelFiles) -> None:
     both = f"{first.name} and {second.name}"
-    (rows, d), (other_rows, other_d) = (
-        each.skeleton.get_input_embeddings().weight.shape for each in (first, second)
-    )
+    if first.kind != second.kind:
+        raise InputError(f"{both} are models of different kinds, so their latents cannot be compared")
+    d, other_d = first.hidden_size, second.hidden_size
     if d != other_d:
         raise InputError(f"{both} differ in size, {d} and {other_d}, so their latents cannot be compared")
+    if isinstance(medium := first.vocabulary, Medium):
+        if not medium.is_like(second.vocabulary):
+            raise InputError(
+                f"{both} prepare their {medium.reads} differently, so their positions do not line up"
+            )
+        return
+    rows, other_rows = (each.skeleton.get_input_embeddings().weight.shape[0] for each in (first, second))
     if (first.tokenizer is None) != (second.tokenizer is None) or _words(first, second) != _words(
         second, first
     ):

@@ -36,7 +36,7 @@ PARTLY_INT16 = Precision("int16 outside attention", torch.float32, torch.int16)
 _REDUCED = BFLOAT16, FLOAT16, BFLOAT16_AND_TF32, TF32, PARTLY_BFLOAT16, INT16, PARTLY_INT16
 PRECISIONS = {each.name: each for each in (FLOAT32, *_REDUCED)}
 # These feed an activation function and then another product, so their large outputs may stay in 16 bits.
-_INTO_MLP = "mlp.dense_h_to_4h", "mlp.c_fc", "mlp.gate_proj", "mlp.up_proj"
+_INTO_MLP = "mlp.dense_h_to_4h", "mlp.c_fc", "mlp.gate_proj", "mlp.up_proj", ".fc1", "intermediate.dense"
 # Rounding there would send tokens to other experts, and its product is small.
 _ROUTER = re.compile(r"router|\.gate$")
 
@@ -117,7 +117,7 @@ def set_precision(part: nn.Module, precision: Precision, room: int) -> int:
             stored = module.weight.stored
             size = stored.numel() * mode.dtype.itemsize
             module.keeps_copy = size <= room and (stored.is_cpu or stored.dtype != mode.dtype)
-            module.widens = not name.endswith(_INTO_MLP)
+            module.widens = not f".{name}".endswith(_INTO_MLP)
             module.copy = module.copy if module.keeps_copy and module.weight.matmul_mode == mode else None
             room -= size * module.keeps_copy
         for weight in module.parameters(recurse=False):

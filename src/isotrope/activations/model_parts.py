@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from isotrope.activations.encoders import CAUSAL, encoder_of, kind_of_model
 from isotrope.errors import InputError
 
 
@@ -16,10 +17,16 @@ def is_within(path: str, part: str | None) -> bool:
     return part is not None and f"{path}.".startswith(f"{part}.")
 
 
+def _entry_path(model: Any) -> str:
+    """Of the part that first meets the input."""
+    is_causal = kind_of_model(model.config) == CAUSAL
+    return path_of(model, model.get_input_embeddings() if is_causal else encoder_of(model)) or ""
+
+
 def blocks_path(model: Any) -> str:
-    """Of the text model's list of blocks. A tower for images or sound has such a list too."""
-    embedding = (path_of(model, model.get_input_embeddings()) or "").split(".")
-    depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    """Of the list of blocks that is read. A decoder, or a tower for other input, has such a list too."""
+    embedding = _entry_path(model).split(".")
+    depth = getattr(encoder_of(model).config.get_text_config(), "num_hidden_layers", None)
     lists = {name: each for name, each in model.named_modules() if isinstance(each, nn.ModuleList)}
 
     def likelihood(name: str) -> tuple[int, bool, int]:
@@ -33,10 +40,10 @@ def blocks_path(model: Any) -> str:
 
 
 def tower_paths(model: Any) -> list[str]:
-    """Of the models within it that text never passes through."""
+    """Of the models within it that the input never passes through."""
     from transformers import PreTrainedModel
 
-    used = blocks_path(model), path_of(model, model.get_input_embeddings()) or ""
+    used = blocks_path(model), _entry_path(model)
     return [
         name
         for name, module in model.named_modules()

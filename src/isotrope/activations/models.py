@@ -1,9 +1,11 @@
 """Loading Hugging Face models without running any of their code."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +13,15 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 from torch import nn
 
+from isotrope.activations.encoders import CAUSAL, MASKED, encoder_of, kind_of_model, positions_of
 from isotrope.activations.model_parts import blocks_path, is_matrix, is_within
 from isotrope.errors import InputError, explained
 from isotrope.fingerprints import fingerprint
+from isotrope.media.item import IMAGES, SOUNDS
 from isotrope.paths import expanded
 from isotrope.storage import read_json
 from isotrope.text.chats import ChatOptions
+from isotrope.text.masked import MaskedVocabulary
 from isotrope.text.vocabulary import Vocabulary
 
 _TOKENIZER_FILES = (
@@ -27,6 +32,15 @@ _TOKENIZER_FILES = (
     "vocab.txt",
     "tekken.json",
 )
+_UNUSED = re.compile(r"^(pooler|contact_head)\.|masked_spec_embed|mask_token")
+
+
+def config_of(name: str, revision: str | None) -> Any:
+    import transformers
+
+    with explained(f"cannot load the model '{name}'", Exception), _hushed():
+        place = str(folder.resolve()) if (folder := expanded(name)).is_dir() else name
+        return transformers.AutoConfig.from_pretrained(place, revision=revision, trust_remote_code=False)
 
 
 def model_identity(name: str) -> Any:
@@ -46,25 +60,46 @@ def model_identity(name: str) -> Any:
 class ModelFiles:
     """What is known of a model before its weights are fetched, so that mistakes show early."""
 
-    def __init__(self, name: str, revision: str | None = None, chat: ChatOptions | None = None) -> None:
+    tokenizer: Any
+
+    def __init__(
+        self,
+        name: str,
+        revision: str | None = None,
+        chat: ChatOptions | None = None,
+        token_type: str | None = None,
+    ) -> None:
         import transformers
 
         folder = expanded(name)
         self.name = str(folder.resolve()) if folder.is_dir() else name
-        self._revision, self._chat = revision, chat
+        self._revision, self._chat, self.token_type = revision, chat, token_type
         self._options = {"revision": revision, "trust_remote_code": False}
+        self.config = config_of(name, revision)
         with explained(f"cannot load the model '{name}'", Exception), _hushed():
-            self.config = transformers.AutoConfig.from_pretrained(self.name, **self._options)
-            if type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or _is_encoder(self.config):
-                raise InputError(f"'{name}' is not a causal language model")
-            self.stated_dtype = self.config.dtype
-            with torch.device("meta"), torch.inference_mode(False):
-                self.skeleton = transformers.AutoModelForCausalLM.from_config(
-                    self.config, trust_remote_code=False, dtype=torch.float32
+            self.kind, self.stated_dtype = kind_of_model(self.config), self.config.dtype
+            is_known = type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+            if self.kind == CAUSAL and (not is_known or self.config.is_encoder_decoder):
+                raise InputError(
+                    f"'{name}' is no causal or masked language model, and no encoder of images or sound"
                 )
+            auto = transformers.AutoModelForCausalLM if self.kind == CAUSAL else transformers.AutoModel
+            with torch.device("meta"), torch.inference_mode(False):
+                self.skeleton = auto.from_config(self.config, trust_remote_code=False, dtype=torch.float32)
+        self._describe(None)
+
+    def _describe(self, processor: Any) -> None:
+        """`processor` is a tokenizer or the like, if the user gave one."""
         self.blocks = blocks_path(self.skeleton)
         self.depth = len(self.skeleton.get_submodule(self.blocks))
-        self.tokenizer = self._tokenizer()
+        if self.token_type and self.kind != IMAGES:
+            raise InputError(f"--token-type is for images, which {self.name} does not read")
+        if self.kind in (CAUSAL, MASKED):
+            self.tokenizer = processor or (self._tokenizer() if self.name else None)
+            return
+        if self._chat and any(self._chat):
+            raise InputError(f"--chat-template and --roles are for text, and {self.name} reads {self.kind}")
+        self.tokenizer, self.vocabulary = None, self._medium(processor)
 
     def _tokenizer(self) -> Any:
         """None for a model that reads token ids alone, such as one of a game's moves."""
@@ -74,6 +109,26 @@ class ModelFiles:
             if any(map(self._file, _TOKENIZER_FILES)):
                 return transformers.AutoTokenizer.from_pretrained(self.name, **self._options)
         return None
+
+    def _medium(self, processor: Any) -> Vocabulary:
+        import transformers
+
+        extra, encoder = "images" if self.kind == IMAGES else "sound", encoder_of(self.skeleton)
+        with explained(
+            f"reading {self.kind} needs pip install '.[{extra}]' in isotrope's folder", ImportError
+        ):
+            module = import_module(f"isotrope.media.{self.kind}")
+        with explained(f"cannot load the processor of '{self.name}'", Exception), _hushed():
+            if self.kind == SOUNDS:
+                processor = processor or transformers.AutoFeatureExtractor.from_pretrained(
+                    self.name, **self._options
+                )
+                return module.Sounds(getattr(processor, "feature_extractor", processor), encoder)
+            processor = processor or transformers.AutoImageProcessor.from_pretrained(
+                self.name, **self._options
+            )
+            processor = getattr(processor, "image_processor", processor)
+            return module.Images(processor, encoder.config, partial(positions_of, encoder), self.token_type)
 
     def _file(self, name: str) -> str | None:
         from transformers.utils import cached_file
@@ -87,16 +142,28 @@ class ModelFiles:
     @cached_property
     def vocabulary(self) -> Vocabulary:
         size = self.skeleton.get_input_embeddings().weight.shape[0]
-        return Vocabulary(self.tokenizer, size, self.config.get_text_config(), self._chat)
+        kind = MaskedVocabulary if self.kind == MASKED else Vocabulary
+        return kind(self.tokenizer, size, self.config.get_text_config(), self._chat)
+
+    @property
+    def hidden_size(self) -> int:
+        if self.kind == CAUSAL:
+            return self.skeleton.get_input_embeddings().weight.shape[1]
+        return encoder_of(self.skeleton).config.hidden_size
 
     @property
     def longest(self) -> int:
         """The longest context that the model takes."""
-        return getattr(self.config.get_text_config(), "max_position_embeddings", None) or 2**31
+        return self.vocabulary.longest
 
     def check_context(self, length: int) -> None:
-        if length > self.longest:
-            raise InputError(f"--context {length} is above the model's limit, {self.longest}")
+        self.vocabulary.check_context(length)
+
+    def check_causal(self, feature: str) -> None:
+        if self.kind != CAUSAL:
+            raise InputError(
+                f"{feature} needs a model that predicts the next token, and {self.name} is an encoder"
+            )
 
     @property
     def revision(self) -> str | None:
@@ -180,7 +247,8 @@ class ModelFiles:
             model, report = partial_kind.from_pretrained(
                 self.name, config=self.skeleton.config, dtype=torch.float32, **options
             )
-        if missing := sorted(report["missing_keys"]):
+        # Neither an encoder's pooler nor what masks its input in training is ever read.
+        if missing := sorted(key for key in report["missing_keys"] if not _UNUSED.search(key)):
             raise InputError(f"the model '{self.name}' has no weights for {missing[0]}")
         return model.eval().requires_grad_(False)
 
@@ -190,18 +258,11 @@ class LoadedFiles(ModelFiles):
 
     revision = content = None
 
-    def __init__(self, model: Any, tokenizer: Any, chat: ChatOptions | None) -> None:
+    def __init__(self, model: Any, processor: Any, chat: ChatOptions | None, token_type: str | None) -> None:
         self.skeleton, self.config, self.name = model, model.config, model.name_or_path
         self._revision, self._chat, self._options = None, chat, {"trust_remote_code": False}
-        self.blocks = blocks_path(model)
-        self.depth = len(model.get_submodule(self.blocks))
-        self.tokenizer = tokenizer or (self._tokenizer() if self.name else None)
-
-
-def _is_encoder(config: Any) -> bool:
-    return config.is_encoder_decoder or any(
-        name.endswith("ForMaskedLM") for name in config.architectures or ()
-    )
+        self.kind, self.token_type = kind_of_model(model.config), token_type
+        self._describe(processor)
 
 
 @contextmanager

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from isotrope.activations import hook_points as names
+from isotrope.activations.encoders import probe_inputs, run
 from isotrope.activations.hook_points import HookPoint
-from isotrope.activations.hooks import Reached, first_of, module_input, normalised, probe_tokens, unhooked
+from isotrope.activations.hooks import Reached, first_of, module_input, normalised, unhooked
 from isotrope.activations.model_parts import blocks_path, is_within
 from isotrope.errors import InputError
 
@@ -49,7 +50,7 @@ class BlockTrace:
 
     def __init__(self, model: Any, block: int) -> None:
         self.block, self._model, self._blocks = block, model, blocks_path(model)
-        self._tokens, self._clock = probe_tokens(model), itertools.count()
+        self._shape, self._clock = torch.Size(), itertools.count()  # rows and positions
         self._begun: dict[str, tuple[int, Tensor | None]] = {}
         self._next_input: Tensor | None = None
         self._calls: list[Call] = []
@@ -77,15 +78,18 @@ class BlockTrace:
                 stack.enter_context(
                     blocks[self.block].register_forward_hook(lambda *_: self._stop(None, (), {}))
                 )
-            self._model(input_ids=self._tokens, use_cache=False)
+            run(self._model, probe_inputs(self._model))
 
     def _rows(self, x: Any) -> Tensor | None:
         """A copy, since some blocks add in place."""
-        per_token = isinstance(x, Tensor) and x.shape[:-1] in (self._tokens.shape, (self._tokens.numel(),))
+        per_token = isinstance(x, Tensor) and x.shape[:-1] in (self._shape, (self._shape.numel(),))
         return x.flatten(0, -2).to("cpu", copy=True) if per_token and x.is_floating_point() else None
 
     def _begin(self, path: str, _module: Any, args: Any, keywords: Any) -> None:
-        self._begun[path] = next(self._clock), self._rows(module_input(args, keywords))
+        x = module_input(args, keywords)
+        # The block itself begins first.
+        self._shape = self._shape or getattr(x, "shape", torch.Size())[:2]
+        self._begun[path] = next(self._clock), self._rows(x)
 
     def _end(self, path: str, module: nn.Module, _args: Any, output: Any) -> None:
         began, x = self._begun[path]

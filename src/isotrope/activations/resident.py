@@ -116,7 +116,9 @@ class ResidentModel:
             # Before they are replaced in `loaded`, which may become the model.
             blocks = {index: self._block(loaded, index) for index in places}
             loaded_head = loaded.get_output_embeddings()
-            tied = getattr(loaded_head, "weight", None) is loaded.get_input_embeddings().weight
+            tied = (
+                hasattr(loaded_head, "weight") and loaded_head.weight is loaded.get_input_embeddings().weight
+            )
             if self.model is None:
                 self._adopt(loaded)
             for index, block in blocks.items():

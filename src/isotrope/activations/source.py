@@ -44,6 +44,9 @@ class Provenance:
     data_version: int = 2  # as the option
     synthetic: dict[str, Any] | None = None  # the options and seed of data with known features
     blocks: int | None = None  # how many the model has
+    reads: str | None = None  # for an encoder: text, proteins, images or sounds
+    token_type: str | None = None  # as the option
+    leading_tokens: int = 0  # the class and register tokens of an image
     second: dict[str, Any] | None = None  # the first four fields, for a crosscoder's second model
 
     def model_folders(self, job: Path) -> dict[str, Any]:
@@ -74,6 +77,8 @@ class Chunk(NamedTuple):
     counts: TokenCounts
     epoch: int
     origins: Origins | None = None
+    # Of images or sounds, by their ids: each one's name, and the frame at which its window starts.
+    items: dict[int, tuple[str, int]] | None = None
 
 
 class Source(Protocol):
@@ -125,9 +130,9 @@ def shared_chunks(
     turns = [(start + i) % ranks.size for i in range(ranks.size)]
     made: list[Chunk] = []
 
-    def make() -> tuple[torch.Size, TokenCounts, int, Origins | None] | None:
+    def make() -> tuple[Any, ...] | None:
         made[:] = itertools.islice(own, 1)
-        return (made[0].rows.shape, made[0].counts, made[0].epoch, made[0].origins) if made else None
+        return (made[0].rows.shape, *made[0][1:]) if made else None
 
     while True:
         heads = ranks.each(make)

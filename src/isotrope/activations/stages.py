@@ -9,9 +9,9 @@ from torch import Tensor
 
 from isotrope.activations.hook_points import RESID_POST
 from isotrope.activations.hooked_model import HookedModel
-from isotrope.activations.hooks import Reached, first_of, probe_tokens, replaced_forward, skipping
+from isotrope.activations.hooks import Reached, first_of, replaced_forward, skipping
 from isotrope.errors import InputError
-from isotrope.text.padding import token_ids
+from isotrope.text.padding import probe_tokens, token_ids
 
 # A model of which no more than this is missing is loaded whole.
 SMALLEST_STAGE_BYTES = 2**28
@@ -22,6 +22,7 @@ def needs_stages(hooked: HookedModel) -> bool:
     held = weights.weight_bytes(weights.blocks | set(range(hooked.depth)), weights.has_head)
     return (
         hooked.point.block is not None
+        and hooked.files.vocabulary.is_causal
         and weights.weight_bytes(blocks, head=True) - held > SMALLEST_STAGE_BYTES
     )
 

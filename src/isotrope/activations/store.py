@@ -41,11 +41,14 @@ def whitener_of(folder: Path, record: dict[str, Any]) -> RowWhitener | None:
     return whitener_from(read_tensors(folder / CODING)) if record.get("dtype") == "int8" else None
 
 
-def write_shard(path: Path, rows: Tensor, coding: Coding, **others: Tensor) -> None:
+def write_shard(
+    path: Path, rows: Tensor, coding: Coding, items: dict[int, Any] | None = None, **others: Tensor
+) -> None:
     values, scale = coding.encode(rows)
     values = values.cpu().contiguous()
     checksums = torch.tensor(row_checksums(values), dtype=torch.int64)
-    write_tensors(path, {"activations": values, ROW_CHECKSUMS: checksums, **others}, scale=scale)
+    notes = {"scale": scale} | ({"items": items} if items else {})
+    write_tensors(path, {"activations": values, ROW_CHECKSUMS: checksums, **others}, **notes)
 
 
 class Store(Source):
@@ -104,6 +107,11 @@ class Store(Source):
                     f"{self.folder} does not keep its rows' tokens; collect it again, or give --data"
                 )
             yield array, Origins(**read_tensors(path, Origins._fields))
+
+    def items(self) -> dict[int, tuple[str, int]]:
+        """Of images or sounds, by the ids in `Origins.tokens`: a name, and the window's first frame."""
+        notes = (read_notes(path).get("items", {}) for path in self._shards)
+        return {int(key): (name, start) for each in notes for key, (name, start) in each.items()}
 
     def held_out(self) -> Tensor:
         return self._held_out.read(0, self._held_out.shape[0])

@@ -44,8 +44,12 @@ class TokenChunks:
     def _stream(
         self, start: int, stride: int, epochs: int | None, device: torch.device
     ) -> Iterator[TokenChunk]:
-        own = itertools.islice(self._all(epochs), start, None, stride)
-        return prefetched(own, depth_for(device, 32), device)
+        own, vocabulary = itertools.islice(self._all(epochs), start, None, stride), self._contexts.vocabulary
+        return prefetched(map(self._prepared, own), vocabulary.chunks_ahead or depth_for(device, 32), device)
+
+    def _prepared(self, chunk: TokenChunk) -> TokenChunk:
+        self._contexts.vocabulary.prepare(chunk[0][0])
+        return chunk
 
     def _all(self, epochs: int | None) -> Iterator[TokenChunk]:
         for epoch in itertools.islice(itertools.count(), epochs):

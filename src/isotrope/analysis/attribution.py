@@ -108,6 +108,7 @@ def attribute(
             "call model.float(), or give the model's name, which takes no more memory than its checkpoint"
         )
     (sae,), hooked = open_with_model([(name_of(sae), sae)], config, loaded)
+    hooked.files.check_causal("attribute")
     if sae.layout.is_joint:
         raise InputError(f"attribute takes an SAE or a transcoder, not {sae.layout.kind}")
     is_one_list = not isinstance(text, str) and not (

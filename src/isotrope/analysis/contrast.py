@@ -8,11 +8,12 @@ from scipy import sparse
 
 from isotrope.analysis.display import SHOWN_ROWS, Shown
 from isotrope.analysis.encoding import encode
-from isotrope.analysis.opening import Loaded
-from isotrope.analysis.passages import checked_texts
+from isotrope.analysis.opening import Loaded, name_of, open_with_model
+from isotrope.analysis.passages import checked_items, checked_texts
 from isotrope.commands.given import Given
 from isotrope.config import ContrastConfig, EncodeConfig
 from isotrope.errors import InputError
+from isotrope.media.medium import Medium
 from isotrope.text.pieces import key_of
 
 LEVEL = 0.05
@@ -125,13 +126,14 @@ def contrast(
     """The latents that differ between `texts` and `others`. `model` may be a loaded one."""
     loaded = Loaded.taken_from(options)
     config = ContrastConfig.of(config, options)
-    sizes = [0, 0]
+    sizes, (sae,), hooked = [0, 0], *open_with_model([(name_of(sae), sae)], config, loaded)
+    checked = checked_items if isinstance(hooked.files.vocabulary, Medium) else checked_texts
 
     def distinct() -> Iterable[Any]:
         """A copy of a text is no further evidence."""
         for side, given in enumerate((texts, others)):
             seen = set[int]()
-            for text in checked_texts(given):
+            for text in checked(given):
                 if (key := key_of(text)) not in seen:
                     seen.add(key)
                     yield text

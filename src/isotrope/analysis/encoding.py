@@ -13,7 +13,7 @@ from scipy import sparse
 from isotrope.analysis.display import SHOWN_ROWS, Shown, shaded
 from isotrope.analysis.opening import Loaded, name_of, open_with_model
 from isotrope.analysis.passages import Passages, from_texts
-from isotrope.analysis.spelling import Speller
+from isotrope.analysis.spelling import Speller, speller_for
 from isotrope.commands.given import Given
 from isotrope.config import EncodeConfig
 from isotrope.errors import InputError, explained
@@ -163,7 +163,7 @@ def _blocks(sae: SAE, all_passages: Iterator[Passages]) -> Iterator[_Block]:
         entries = code.values.cpu().numpy(), code.latents.cpu().numpy(), counts.cumsum(dtype=np.int32)
         whole = (
             texts,
-            tokens.astype(np.int32),
+            tokens.astype(np.int32 if tokens.max() < 2**31 else np.int64),
             np.isin(np.arange(len(tokens)), places),
             sparse.csr_array(entries, (len(tokens), sae.width)),
         )
@@ -180,12 +180,13 @@ def _blocks(sae: SAE, all_passages: Iterator[Passages]) -> Iterator[_Block]:
 def encode(sae: Given, texts: Any, config: EncodeConfig | None = None, /, **options: Any) -> Any:
     """Each token's latents, as an `Encoding`; with `stream`, an iterator of them for a few texts each.
 
-    `texts` is a text, or any iterable of texts, conversations or rows of ids. `model` may be a loaded one.
+    `texts` is a text, or any iterable of texts, conversations or rows of ids; for a model of images or
+    sounds, one or many of those. `model` may be a loaded one.
     """
     loaded = Loaded.taken_from(options)
     config = EncodeConfig.of(config, options)
     (sae,), hooked = open_with_model([(name_of(sae), sae)], config, loaded)
-    speller = Speller(hooked.files.tokenizer)
+    speller = speller_for(hooked.files.vocabulary)
     blocks = _blocks(sae, from_texts(hooked, texts, config.context))
     if config.stream:
         return (Encoding([block], sae.width, speller) for block in blocks)

@@ -20,6 +20,7 @@ class Wanted(NamedTuple):
     before: int = 16  # tokens around the strongest
     after: int = 8
     power: float = 0  # a context is sampled with a chance ∝ its activation to this power
+    whole: int = 0  # if not 0, contexts of this length are kept from their start, as for images
 
 
 class _Firings(NamedTuple):
@@ -43,11 +44,16 @@ class Examples:
     """For each latent, the contexts with the highest priority so far, in no order."""
 
     def __init__(self, width: int, count: int, wanted: Wanted, device: torch.device) -> None:
-        self._offsets = torch.arange(-wanted.before, wanted.after + 1, device=device)
+        self._is_whole = bool(wanted.whole)
+        span = (0, wanted.whole) if wanted.whole else (-wanted.before, wanted.after + 1)
+        self._offsets = torch.arange(*span, device=device)
         self.priority = torch.zeros(width, count, device=device)
         self.tokens = torch.zeros(width, count, len(self._offsets), dtype=torch.int32, device=device)  # or −1
         self.values = torch.zeros(self.tokens.shape, device=device)
-        self.documents, self.positions = torch.zeros(2, width, count, dtype=torch.int64, device=device)
+        # `ids` are those of the strongest tokens, in full.
+        self.ids, self.documents, self.positions = torch.zeros(
+            3, width, count, dtype=torch.int64, device=device
+        )
 
     def offer(self, peaks: _Firings, priority: Tensor, firings: _Firings, text: Sequence[Tensor]) -> None:
         """`peaks` are each latent's strongest in each context. `text` is as in `Origins`."""
@@ -60,7 +66,8 @@ class Examples:
             for each in self.priority[peaks.latents[new]].sort(dim=1, stable=True)
         )
         new, slots = new[priority[new] > lowest], slots[priority[new] > lowest]
-        (ids, positions, documents), latents, centres = text, peaks.latents[new], peaks.tokens[new]
+        (ids, positions, documents), latents, strongest = text, peaks.latents[new], peaks.tokens[new]
+        centres = strongest - positions[strongest] * self._is_whole
         window = (centres[:, None] + self._offsets).clamp(0, len(ids) - 1)
         inside = (window - centres[:, None] == self._offsets) & (
             positions[window] - positions[centres, None] == self._offsets
@@ -68,12 +75,10 @@ class Examples:
         keys, asked = firings.latents * len(ids) + firings.tokens, latents[:, None] * len(ids) + window
         found = torch.searchsorted(keys, asked).clamp_max(len(keys) - 1)
         self.priority[latents, slots] = priority[new]
-        self.tokens[latents, slots] = torch.where(inside, ids[window], -1).int()
+        self.tokens[latents, slots] = torch.where(inside, ids[window] % 2**31, -1).int()
         self.values[latents, slots] = firings.values[found] * (inside & (keys[found] == asked))
-        self.documents[latents, slots], self.positions[latents, slots] = (
-            documents[centres],
-            positions[centres].long(),
-        )
+        self.ids[latents, slots], self.documents[latents, slots] = ids[strongest].long(), documents[strongest]
+        self.positions[latents, slots] = positions[strongest].long()
 
 
 class Observations:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from isotrope.activations.calibration import calibrate
+from isotrope.activations.encoders import input_device
 from isotrope.activations.exclusion import Exclusion
 from isotrope.activations.hooked_model import HookedModel
 from isotrope.activations.joint_model import hooked_at
@@ -29,14 +30,15 @@ class Loaded(NamedTuple):
     """A model that the caller gave as an object."""
 
     model: Any = None
-    tokenizer: Any = None
+    tokenizer: Any = None  # or the processor of images or sound
 
     @classmethod
     def taken_from(cls, options: dict[str, Any]) -> "Loaded":
-        tokenizer = options.pop("tokenizer", None)
+        given = {name: options.pop(name) for name in ("tokenizer", "processor") if name in options}
+        tokenizer = given.get("tokenizer") or given.get("processor")
         if not isinstance(model := options.get("model"), nn.Module):
             if tokenizer is not None:
-                raise InputError("tokenizer= is for a model that is given as an object")
+                raise InputError(f"{next(iter(given))}= is for a model that is given as an object")
             return cls()
         if not hasattr(model, "get_input_embeddings"):
             raise InputError(f"model= takes a name or a transformers model, not a {type(model).__name__}")
@@ -50,11 +52,7 @@ def open_with_model(
     named: Sequence[tuple[str, Given]], config: UseOptions, loaded: Loaded
 ) -> tuple[list[SAE], HookedModel]:
     """All are for one place in one model."""
-    device = (
-        use_device(config.device)
-        if loaded.model is None
-        else loaded.model.get_input_embeddings().weight.device
-    )
+    device = use_device(config.device) if loaded.model is None else input_device(loaded.model)
     saes = [_on_device(given, device, config.kernels) for _, given in named]
     if loaded.model is not None:
         config = config.model_copy(update={"model": saes[0].metadata.get("model_name") or "loaded"})
@@ -89,12 +87,15 @@ def _on_device(given: Given, device: torch.device, kernels: str) -> SAE:
 
 
 def _hooked_as_it_is(target: EvalTarget, device: torch.device, loaded: Loaded) -> HookedModel:
-    files = LoadedFiles(loaded.model, loaded.tokenizer, target.chat)
+    files = LoadedFiles(loaded.model, loaded.tokenizer, target.chat, target.token_type)
     if target.second:
         raise InputError(
             "a crosscoder of two models loads them itself; give their names, or leave model= out"
         )
     hooked = hooked_at([files], target.layer, device, target.transcodes, target.input_layer)
+    if not files.vocabulary.is_causal:
+        target.exclude_as_trained(hooked)
+        return hooked
     rule = Exclusion(tuple(files.vocabulary.special))
     if target.max_norm_ratio != math.inf or len(hooked.parts) > 1:
         rule = calibrate(hooked, sample_contexts(files)[:32], target.max_norm_ratio, None).exclusion

@@ -1,5 +1,7 @@
 """Runs of tokens with their latents: what every analysis reads, from texts, a corpus or a store."""
 
+import itertools
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +14,9 @@ from isotrope.activations.source import Origins
 from isotrope.activations.store import Store
 from isotrope.errors import InputError
 from isotrope.kernels import SparseCode
+from isotrope.media.item import Item, item_of
+from isotrope.media.medium import Medium
+from isotrope.paths import expanded
 from isotrope.sae import SAE
 from isotrope.text.contexts import Contexts
 from isotrope.text.padding import token_ids
@@ -35,7 +40,7 @@ class Passages(NamedTuple):
 
 
 def _read(hooked: HookedModel, rows: Sequence[np.ndarray], documents: Sequence[Any]) -> Passages:
-    sizes = torch.tensor(list(map(len, rows)))
+    sizes, vocabulary = torch.tensor(list(map(len, rows))), hooked.files.vocabulary
     tokens, starts = torch.from_numpy(np.concatenate(rows)), sizes.cumsum(0) - sizes
     x, order = (
         torch.empty(len(tokens), hooked.layout.columns, device=hooked.device),
@@ -43,12 +48,13 @@ def _read(hooked: HookedModel, rows: Sequence[np.ndarray], documents: Sequence[A
     )
     while len(order):
         length = int(sizes[order[0]])
-        # At most a fifth of a row is padding, which in a causal model cannot reach the text before it.
+        vocabulary.prepare(tokens[starts[order], None])
+        # At most a fifth of a row is padding.
         count = min(max(hooked.batch_tokens // length, 1), int((10 * sizes[order] >= 8 * length).sum()))
         which, order = order[:count], order[count:]
         inside = torch.arange(length) < sizes[which, None]
         places = starts[which, None] + torch.arange(length).minimum(sizes[which, None] - 1)
-        x[places[inside]] = hooked.read(tokens[places])[inside]
+        x[places[inside]] = hooked.read(tokens[places].where(inside, vocabulary.padding))[inside]
     kept, _ = hooked.kept(x, tokens)
     positions = torch.arange(len(tokens)) - starts.repeat_interleave(sizes)
     of_tokens = torch.from_numpy(
@@ -76,37 +82,47 @@ def checked_texts(texts: Any) -> Iterator[Document]:
                 )
 
 
+def checked_items(items: Any) -> Iterator[Item]:
+    """One image or recording, or any iterable of them."""
+    is_pair = isinstance(items, tuple) and len(items) == 2 and isinstance(items[1], int)
+    is_one = isinstance(items, str | bytes | Mapping) or (getattr(items, "ndim", 4) < 4) or is_pair
+    for number, item in enumerate([items] if is_one or not isinstance(items, Iterable) else items):
+        if isinstance(item, str | os.PathLike) and not expanded(item).is_file():
+            raise InputError(
+                f"there is no file {item}; give a list of files, images or (samples, rate) pairs"
+            )
+        yield item_of(item, f"item {number}")
+
+
 def context_rows(
     hooked: HookedModel, texts: Sequence[Document], context: int | None
-) -> Iterator[list[np.ndarray]]:
+) -> Iterator[Iterable[np.ndarray]]:
     """For each text, its contexts. A long one goes on in further contexts, so that none of it is lost."""
     vocabulary = hooked.files.vocabulary
     hooked.files.check_context(context or 0)
+    if isinstance(vocabulary, Medium):
+        yield from vocabulary.contexts(texts, context or vocabulary.default_context)
+        return
     for text, ids in zip(texts, vocabulary.encode(texts), strict=True):
-        opener = [] if vocabulary.stands_alone(text) else [vocabulary.padding]
-        default = min(
-            hooked.files.longest, 2 * LONGEST_CONTEXT if isinstance(text, list) else LONGEST_CONTEXT
-        )
-        room = (context or default) - len(opener)
-        yield [
-            np.concatenate([opener, ids[start : start + room]]).astype(np.int64)
-            for start in range(0, len(ids) or 1, room)
-        ]
+        default = min(vocabulary.longest, 2 * LONGEST_CONTEXT if isinstance(text, list) else LONGEST_CONTEXT)
+        yield vocabulary.rows(text, ids, context or default)
 
 
 def from_texts(hooked: HookedModel, texts: Any, context: int | None) -> Iterator[Passages]:
     """A token's document is its text's number."""
-    texts, most, done = checked_texts(texts), NUMBERS_AT_ONCE // hooked.layout.columns, 0
+    vocabulary, most, done = hooked.files.vocabulary, NUMBERS_AT_ONCE // hooked.layout.columns, 0
+    texts = checked_items(texts) if isinstance(vocabulary, Medium) else checked_texts(texts)
+    least = most // vocabulary.most_rows
 
     def numbered_rows() -> Iterator[tuple[np.ndarray, int]]:
         nonlocal done
-        while group := _first(texts, 4 * most, lambda text: characters(text) + 16):
+        while group := _first(texts, 4 * most, lambda text: characters(text) + 16 + 32 * least):
             for number, rows in enumerate(context_rows(hooked, group, context), done):
                 yield from ((row, number) for row in rows)
             done += len(group)
 
     rows = numbered_rows()
-    while group := _first(rows, most, lambda row: len(row[0])):
+    while group := _first(rows, most, lambda row: max(len(row[0]), least)):
         yield _read(hooked, *zip(*group, strict=True))  # type: ignore[arg-type]
 
 
@@ -123,7 +139,9 @@ def from_corpus(hooked: HookedModel, contexts: Contexts, tokens: int) -> Iterato
         contexts.training_with_documents(epoch=0),
         min(NUMBERS_AT_ONCE // hooked.layout.columns, 16_384),
     )
-    while group := contexts.first_rows(rows, min(most, tokens)):
+    while group := contexts.first_rows(
+        itertools.islice(rows, contexts.vocabulary.most_rows), min(most, tokens)
+    ):
         sizes = hooked.unpadded(torch.from_numpy(np.stack([ids for ids, _ in group]))).sum(1).tolist()
         cut = [row[:, :size] for row, size in zip(group, sizes, strict=True)]
         yield _read(hooked, [ids for ids, _ in cut], [documents for _, documents in cut])

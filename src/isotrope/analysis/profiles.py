@@ -19,18 +19,22 @@ from isotrope.analysis.display import SHOWN_ROWS, Shown, shaded
 from isotrope.analysis.observations import BINS_PER_OCTAVE, Examples, Observations, Wanted
 from isotrope.analysis.opening import Loaded, name_of, open_with_model
 from isotrope.analysis.relations import moved_tokens, nearest
-from isotrope.analysis.spelling import Speller
+from isotrope.analysis.spelling import Speller, speller_for
 from isotrope.commands.given import Given
 from isotrope.config import ProfileConfig
 from isotrope.config.base import as_tuple
 from isotrope.errors import InputError
 from isotrope.evaluation.stored import check_origin
 from isotrope.evaluation.target import check_layout
+from isotrope.media.item import IMAGES, SOUNDS, Item
+from isotrope.media.medium import Medium
 from isotrope.progress import Progress
 from isotrope.resources import check_memory
 from isotrope.sae import SAE
 
 NEIGHBOURS, MOVED_TOKENS = 6, 10
+# Of a recording, on each side of the strongest.
+FRAMES_AROUND = 75
 _NOT_IN_STREAM = ATTN_IN, HOOK_Z, MLP_IN
 
 
@@ -39,19 +43,25 @@ class Context(NamedTuple):
     values: list[float]
     document: int  # the number of a text that was given, or else the key of a document
     position: int  # of the strongest token, in its context
+    item: Item | None = None  # the image, or the stretch of a recording, that `values` are of
 
     @property
     def text(self) -> str:
-        return "".join(self.tokens)
+        return self.item.name if self.item else "".join(self.tokens)
 
     @property
     def strongest(self) -> str:
         return self.tokens[self.values.index(max(self.values))]
 
+    def shown(self, largest: float) -> str:
+        return f"{self.text}, {self.strongest}" if self.item else shaded(self.tokens, self.values, largest)
+
 
 def _strongest_tokens(contexts: list[Context]) -> list[str]:
-    """Each context's, once each."""
-    return list(dict.fromkeys(filter(None, (context.strongest for context in contexts))))
+    """Each context's, once each. An image or a recording goes by its name."""
+    return list(
+        dict.fromkeys(filter(None, (each.text if each.item else each.strongest for each in contexts)))
+    )
 
 
 @dataclass(repr=False)
@@ -82,17 +92,17 @@ class LatentProfile(Shown):
             if contexts:
                 yield [
                     ["Value", name],
-                    *(
-                        [max(each.values), shaded(each.tokens, each.values, self.largest)]
-                        for each in contexts
-                    ),
+                    *([max(each.values), each.shown(self.largest)] for each in contexts),
                 ]
 
 
 class Profiles(Shown, Mapping[int, LatentProfile]):
     """A `LatentProfile` for each latent, by its number."""
 
-    def __init__(self, seen: Observations, hooked: HookedModel, speller: Speller) -> None:
+    def __init__(
+        self, seen: Observations, hooked: HookedModel, speller: Speller, items: dict[int, Item]
+    ) -> None:
+        self.vocabulary, self.items_by_id = hooked.files.vocabulary, items
         self.seen, self.tokens, self._hooked, self.speller = seen, seen.tokens_seen, hooked, speller
         self.neighbours = NEIGHBOURS  # Finding them takes time in the square of the width.
 
@@ -118,16 +128,11 @@ class Profiles(Shown, Mapping[int, LatentProfile]):
 
     @cached_property
     def _moved(self) -> Any:
-        rows, model = (
-            self.seen.sae.directions[list(self.seen.latents)],
-            self._hooked.weights.holding((), head=True),
-        )
+        rows, moved = self.seen.sae.directions[list(self.seen.latents)], None
         # Only what is added to the residual stream reaches the unembedding as it is.
-        moved = (
-            moved_tokens(rows, model, self.speller.readable, MOVED_TOKENS)
-            if self._hooked.point.hook not in _NOT_IN_STREAM
-            else None
-        )
+        if self.vocabulary.is_causal and self._hooked.point.hook not in _NOT_IN_STREAM:
+            model = self._hooked.weights.holding((), head=True)
+            moved = moved_tokens(rows, model, self.speller.readable, MOVED_TOKENS)
         return moved or [([[]] * len(rows),) * 2] * 2
 
     @cached_property
@@ -140,15 +145,22 @@ class Profiles(Shown, Mapping[int, LatentProfile]):
     def contexts(self, examples: Examples, latent: int) -> list[Context]:
         """By falling priority."""
         row = int(self.seen.row_of[latent])
-        fields = examples.priority, examples.tokens, examples.values, examples.documents, examples.positions
-        found = []
-        for priority, ids, values, *place in sorted(
-            zip(*(each[row].tolist() for each in fields), strict=True), reverse=True
-        ):
-            if priority > 0:
-                inside = [i for i, token in enumerate(ids) if token >= 0]
-                own = slice(inside[0], inside[-1] + 1)
-                found.append(Context(*self.speller.joined(ids[own], values[own]), *place))
+        fields = examples.tokens, examples.values, examples.documents, examples.positions, examples.ids
+        found, rows = [], zip(*(each[row].tolist() for each in (examples.priority, *fields)), strict=True)
+        for priority, ids, values, document, position, key in sorted(rows, reverse=True):
+            if priority <= 0:
+                break
+            inside = [i for i, token in enumerate(ids) if token >= 0]
+            own = slice(inside[0], inside[-1] + 1)
+            if not isinstance(medium := self.vocabulary, Medium):
+                found.append(Context(*self.speller.joined(ids[own], values[own]), document, position))
+                continue
+            item, first, values = self.items_by_id[key], 0, values[own]
+            if not self.seen.wanted.whole:
+                item = item[position - self.seen.wanted.before + own.start :][: len(values)]
+                first, values = item.start, values[: len(item)]
+            labels = list(map(medium.label, range(first, first + len(values))))
+            found.append(Context(labels, values, document, position, item))
         return found
 
     def fires_on(self, latent: int) -> list[str]:
@@ -204,6 +216,8 @@ def passages_for(
         return passages.from_texts(hooked, texts, config.context)
     if not config.activations:
         return passages.from_corpus(hooked, contexts_of(hooked.files, config), config.tokens)
+    if isinstance(medium := hooked.files.vocabulary, Medium):
+        raise InputError(f"a store keeps no {medium.reads} to show; give --data")
     if not (folder := store_in([config.activations])):
         raise InputError(f"--activations {config.activations} is no folder that collect wrote")
     store = Store(folder)
@@ -233,8 +247,13 @@ def observe(
     """The SAEs share one pass."""
     if outside := [each for each in config.latents if each >= min(sae.width for sae in saes)]:
         raise InputError(f"there is no latent {outside[0]}; the SAE has {min(sae.width for sae in saes)}")
-    wanted = wanted or Wanted()
-    size = 8 * (wanted.top + wanted.sampled) * (wanted.before + wanted.after + 4) + 640
+    vocabulary, items = hooked.files.vocabulary, dict[int, Item]()
+    by_kind = {
+        IMAGES: Wanted(whole=vocabulary.longest),
+        SOUNDS: Wanted(before=FRAMES_AROUND, after=FRAMES_AROUND),
+    }
+    wanted = wanted or by_kind.get(vocabulary.reads, Wanted())
+    size = 8 * (wanted.top + wanted.sampled) * ((wanted.whole or wanted.before + wanted.after) + 5) + 640
     check_memory(
         hooked.device,
         size * sum(len(config.latents) or sae.width for sae in saes),
@@ -245,11 +264,15 @@ def observe(
         for each in source:
             for seen in observed:
                 seen.add(each)
+            if isinstance(vocabulary, Medium):
+                # Only those that are examples stay.
+                ids = torch.cat([own.ids.flatten() for seen in observed for own in (seen.top, seen.sampled)])
+                items = {key: items.get(key) or vocabulary.item(key) for key in ids.unique().tolist() if key}
             progress.show(min(observed[0].tokens_seen, config.tokens))
     if not observed[0].tokens_seen:
-        raise InputError("the data holds no text")
-    speller = Speller(hooked.files.tokenizer)
-    return [Profiles(seen, hooked, speller) for seen in observed]
+        raise InputError(f"the data holds no {vocabulary.reads}")
+    speller = speller_for(vocabulary)
+    return [Profiles(seen, hooked, speller, items) for seen in observed]
 
 
 def profile(

@@ -6,6 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from isotrope.media.medium import Medium
+from isotrope.text.vocabulary import Vocabulary
+
 _BROKEN = "\ufffd"
 # A character has at most four bytes, but a token can end one and begin the next.
 LONGEST_RUN = 8
@@ -66,3 +69,18 @@ class Speller:
             return None
         texts = self._tokenizer.batch_decode([[each] for each in range(len(self._tokenizer))])
         return np.flatnonzero([bool(text) and _BROKEN not in text for text in texts])
+
+
+class PositionSpeller(Speller):
+    """For images and sounds, in which a token is known by its place."""
+
+    def __init__(self, medium: Medium) -> None:
+        super().__init__(None)
+        self.medium = medium
+
+    def tokens(self, ids: Sequence[int]) -> list[str]:
+        return list(map(self.medium.label, range(len(ids))))
+
+
+def speller_for(vocabulary: Vocabulary) -> Speller:
+    return PositionSpeller(vocabulary) if isinstance(vocabulary, Medium) else Speller(vocabulary.tokenizer)

@@ -115,12 +115,14 @@ class _Writer:
         )
         self._shard: list[Tensor] = []
         self._origins: list[Origins] = []
+        self._items: dict[int, tuple[str, int]] = {}
 
     def advance(self) -> None:
         if chunk := next(self._chunks, None):
             self._shard.append(chunk.rows[: self.tokens - self.counts.kept])
             if origins := chunk.origins:
                 self._origins.append(origins._replace(places=origins.places[: len(self._shard[-1])]))
+            self._items |= chunk.items or {}
             self.counts += replace(chunk.counts, kept=len(self._shard[-1]))
             self.chunk += 1
         self.done = not chunk or self.counts.kept == self.tokens
@@ -135,11 +137,12 @@ class _Writer:
                     shard_path(self.folder.path, number),
                     torch.cat(self._shard),
                     self.coding,
+                    self._items,
                     **Origins.joined(self._origins)._asdict(),
                 )
             )
             self.folder.update(shards=number + 1, chunks=self.chunk, counts=asdict(self.counts))
-            self._shard, self._origins = [], []
+            self._shard, self._origins, self._items = [], [], {}
 
 
 def _write(writers: list[_Writer], config: CollectConfig) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from isotrope.activations.from_model import documents_of
 from isotrope.commands.given import Given, LoadedSaes, by_name, with_layers_apart
 from isotrope.config import EvalConfig
 from isotrope.devices import use_device
@@ -32,7 +33,6 @@ from isotrope.reports.scores import Evaluation
 from isotrope.sae import SAE
 from isotrope.storage import read_json, write_json
 from isotrope.text.contexts import Packed
-from isotrope.text.documents import Documents
 from isotrope.text.held_out import TrainedOn
 
 
@@ -86,7 +86,7 @@ class Evaluator:
         self._reads_text = activations is None and not config.activations
         if of_tokens(config.metrics) and contexts is None and self._reads_text:
             # A missing file should show before any long work.
-            Documents(config.data, config.text_column, config.split)
+            documents_of(config)
 
     def each(
         self, given: Mapping[str, Given], on_core: Callable[[list[Scores]], None] | None = None
@@ -134,6 +134,10 @@ class Evaluator:
                 raise InputError(
                     f"{layout.kind} has only core figures and your own metrics, and no references"
                 )
+            return []
+        if context.vocabulary.reads != "text" and not config.changed("tasks"):
+            if not of_tokens(config.metrics):
+                raise InputError(f"the model reads {context.vocabulary.reads}; give --tasks some with labels")
             return []
         if self._tasks is None:
             self._tasks = load_tasks(config, may_fail)

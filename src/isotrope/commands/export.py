@@ -36,6 +36,7 @@ def export(sae: Given, config: ExportConfig | None = None, /, **options: Any) ->
 def _profiles(sae: SAE, name: str, config: ExportConfig) -> Profiles:
     try:
         saes, hooked = open_with_model([(name, sae)], config, Loaded())
+        hooked.files.check_causal("circuit-tracer")
     except InputError as error:
         raise InputError(f"{error}. The feature pages need the model; --tokens 0 leaves them out") from None
     (profiles,) = observe(saes, hooked, passages_for(saes, hooked, config), config)

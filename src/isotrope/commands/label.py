@@ -23,6 +23,8 @@ def label(sae: Given, config: LabelConfig | None = None, /, **options: Any) -> L
     loaded = Loaded.taken_from(options)
     config = LabelConfig.continued(config, options)
     (sae,), hooked = open_with_model([(name_of(sae), sae)], config, loaded)
+    if hooked.files.tokenizer is None and not hooked.files.vocabulary.is_causal:
+        raise InputError(f"label shows its judge text, and this model reads {hooked.files.vocabulary.reads}")
     judge_name, checksum, folder, done = without_paths(config.judge), sae.checksum(), None, {}
     if config.out:
         # The endpoint is never recorded, so no text is sent unless it is named again.

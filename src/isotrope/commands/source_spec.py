@@ -14,16 +14,15 @@ from isotrope.activations.from_arrays import ArraySource
 from isotrope.activations.from_iterables import IterableSource
 from isotrope.activations.from_model import (
     ModelSource,
-    open_model_and_text,
+    reopened,
     sources_side_by_side,
     text_identity,
 )
 from isotrope.activations.source import Source
 from isotrope.activations.store import Store, store_in
-from isotrope.config import MODEL_ONLY, NOT_SYNTHETIC, CollectConfig, SourceOptions, TrainConfig
+from isotrope.config import MODEL_ONLY, NOT_SYNTHETIC, TrainConfig
 from isotrope.errors import InputError
 from isotrope.fingerprints import fingerprint
-from isotrope.jobs import agree
 from isotrope.migrations import VERSION_1_DEFAULTS, read_record
 from isotrope.simulation.features import SyntheticSource
 from isotrope.training.end_to_end import EndToEnd
@@ -123,6 +122,7 @@ def end_to_end_for(source: Source, config: TrainConfig, batch_size: int) -> EndT
         if isinstance(source, ModelSource)
         else _behind(source, config)
     )
+    closing.hooked.files.check_causal("--closing-tokens")
     if batch_size % (context := closing.contexts.length) and not closing.contexts.holds_chats:
         raise InputError(f"--closing-tokens needs a --batch-size of whole contexts, a multiple of {context}")
     closing.prepare(config.precision)
@@ -134,30 +134,8 @@ def _behind(source: Source, config: TrainConfig) -> EndToEnd:
         raise InputError(
             "--closing-tokens needs a model: train from one, or from a folder that collect wrote"
         )
-    origin = source.provenance
-    stored = {name: each for name, each in source.options.items() if name in SourceOptions.model_fields}
-    stored |= {
-        name: each
-        for name, each in CollectConfig.recorded(source.folder).items()
-        if name in ("data", "chat_template")
-    }
-    stored |= {
-        "model": origin.model,
-        "layer": origin.module,
-        "input_layer": origin.input_module,
-        "revision": origin.revision,
-        "device": config.device,
-    }
-    options = SourceOptions.of(stored, {"data": config.data} if config.changed("data") else {})
     try:
-        if not all(
-            agree(source.record["settings"][name], now) for name, now in text_identity(options).items()
-        ):
-            raise InputError("they have changed")
-        hooked, contexts = open_model_and_text(options)
-        hooked.exclusion = source.exclusion
-        # If the model cannot be had, that should show before the training.
-        hooked.front()
+        hooked, contexts = reopened(source, config.device, config.data if config.changed("data") else ())
     except InputError as error:
         needs = f"--closing-tokens needs the model and the text behind {source.folder}"
         raise InputError(f"{needs}: {error}; if the text has moved, give --data") from None

@@ -38,6 +38,7 @@ MODEL_ONLY = (
     "context",
     "chat_template",
     "roles",
+    "token_type",
 )
 NOT_SYNTHETIC = *MODEL_ONLY, "max_norm_ratio", "transcode", "cross_layer", "crosscode"
 
@@ -45,7 +46,7 @@ NOT_SYNTHETIC = *MODEL_ONLY, "max_norm_ratio", "transcode", "cross_layer", "cros
 class ModelOptions(Runtime):
     group = "The model and the text"
     model: Name | None = None
-    """A Hugging Face causal language model: its id or folder."""
+    """A Hugging Face language model, or an encoder of images or sound: its id or folder."""
     layer: Layer | None = None
     """The block whose output is read, counted from 0; a SAELens hook name; a module; or MODULE.input."""
     revision: str | None = None
@@ -55,17 +56,21 @@ class ModelOptions(Runtime):
     second_revision: str | None = None
     """Its branch, tag or commit. Alone, it means the first model at that revision."""
     data: Names = (PILE,)
-    """A Hub data set (id or id:config), or local files, folders or globs; 'sample' is the bundled text."""
+    """A Hub data set (id or id:config), or local files, folders or globs, of what the model reads.
+    'sample' is the bundled text."""
     text_column: str | None = None
-    """The column that holds the text, if it is not called text."""
+    """The column to read, if it is not called text, image or audio."""
     split: str = "train"
     """The split of a data set on the Hub, or of one saved in a folder."""
     context: Annotated[Count, Field(gt=1)] | None = None
-    """Tokens per context, BOS included: 128; 1,024 in the paper's recipe; 2,048 for conversations."""
+    """Tokens per context, BOS included: 128; 1,024 in the paper's recipe; 2,048 for conversations;
+    1,024 for proteins. For sound, the frames in a window."""
     chat_template: Name | None = None
     """For conversations: a model whose template to use in place of the model's own, or a .jinja file."""
     roles: Annotated[tuple[Annotated[str, AfterValidator(str.lower)], ...], BeforeValidator(as_tuple)] = ()
     """Of conversations, use only the turns of these roles, such as assistant. The model reads them all."""
+    token_type: Literal["patch", "class", "register"] | None = None
+    """Of images, which positions to use: patch, unless the SAE was trained on others."""
     precision: Literal["auto", "float32"] = "auto"
     """auto runs products in 16 bits where that is faster and accurate enough; float32 is exact."""
     max_norm_ratio: Annotated[float, Field(gt=1)] | None = None

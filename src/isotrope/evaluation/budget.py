@@ -7,10 +7,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from isotrope.evaluation.context import EvalContext
 from isotrope.evaluation.metrics import of_tokens
 from isotrope.evaluation.tasks import Task
+from isotrope.media.medium import Medium
 from isotrope.sae import SAE
 
 
@@ -20,6 +22,7 @@ class Budget(NamedTuple):
     core_bytes: int  # of those
     task_bytes: int
     room: float  # in the cache
+    sample: list[np.ndarray]  # a few of the contexts
 
     @classmethod
     def of(cls, context: EvalContext, tasks: Sequence[Task]) -> "Budget":
@@ -31,7 +34,14 @@ class Budget(NamedTuple):
         context.cache.room.measure()
         unread, sizes = zip(*map(context.cache.missing, texts), strict=True)
         tokens = sum(len(text) for each in texts for text in each)
-        return cls(tokens, sum(unread), sizes[0], sum(sizes[1:]), context.cache.room.available)
+        return cls(
+            tokens,
+            sum(unread),
+            sizes[0],
+            sum(sizes[1:]),
+            context.cache.room.available,
+            max(texts, key=len)[:64],
+        )
 
     @property
     def fits(self) -> bool:
@@ -56,15 +66,21 @@ def announcement(context: EvalContext, budget: Budget, sae: SAE, saes: int) -> s
 def _seconds(context: EvalContext, budget: Budget, sae: SAE, saes: int) -> float:
     """From one batch through the model and the SAE. The CE score's part goes by the weights that it runs."""
     hooked, config = context.hooked, context.config
-    length = min(config.context, hooked.files.longest)
+    if not budget.tokens:
+        return 0
+    vocabulary, length = context.vocabulary, min(context.length, hooked.files.longest)
     shape = max(hooked.batch_tokens // length, 1), length
-    ids = torch.from_numpy(np.random.default_rng(0).integers(hooked.files.vocabulary.size, size=shape))
+    if isinstance(vocabulary, Medium):
+        # A short recording may cost a whole window, so this takes real ones.
+        ids = pad_sequence(list(map(torch.from_numpy, budget.sample[: shape[0]])), True, vocabulary.padding)
+    else:
+        ids = torch.from_numpy(np.random.default_rng(0).integers(vocabulary.size, size=shape))
     reading = _seconds_per_token(lambda: hooked.read(ids), ids)
     x = hooked.layout.inputs(hooked.read(ids).flatten(0, 1))
     encoding = _seconds_per_token(lambda: sae.encode(x, sparse=True).values, ids)
     seconds = budget.unread * reading + saes * budget.tokens * encoding
     if "core" in config.metrics:
-        head = hooked.files.vocabulary.size / (12 * hooked.files.config.get_text_config().hidden_size)
+        head = hooked.files.vocabulary.size / (12 * hooked.files.hidden_size) * vocabulary.is_causal
         skipped = 0 if hooked.layout.cross_layer else hooked.depth
         later = (hooked.files.depth - skipped + head) / max(hooked.depth, 1)
         seconds += (1 + saes) * min(config.ce_tokens, sum(map(len, context.core_texts))) * reading * later

@@ -72,6 +72,7 @@ class ActivationCache:
                 return array.read(0, array.shape[0])
             except InputError as error:
                 note(f"{error}. It is made again.")
+        self.hooked.files.vocabulary.prepare(torch.tensor([text[:1].tolist() for text in texts]))
         x = torch.cat(list(self._run(list(map(torch.from_numpy, texts)))))
         if is_damaged or (keep and self.room.take(self._bytes(len(x)))):
             with explained(f"cannot create {self.folder}", OSError):
@@ -84,8 +85,8 @@ class ActivationCache:
         while texts:
             rows = max(self.hooked.batch_tokens // len(texts[0]), 1)
             batch, texts = texts[:rows], texts[rows:]
-            # In a causal model, what pads a text on the right cannot reach it.
-            x = self.hooked.read(torch.nn.utils.rnn.pad_sequence(batch, batch_first=True))
+            padding = self.hooked.files.vocabulary.padding
+            x = self.hooked.read(torch.nn.utils.rnn.pad_sequence(batch, True, padding))
             yield from (each[: len(text)] for each, text in zip(x, batch, strict=True))
 
 

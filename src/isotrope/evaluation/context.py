@@ -1,5 +1,6 @@
 """The text and the tasks, as one hooked model reads them. All SAEs that are scored on it share this."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -22,6 +23,9 @@ from isotrope.evaluation.prepared import PreparedTask
 from isotrope.evaluation.target import EvalTarget, sample_contexts
 from isotrope.evaluation.tasks import Task
 from isotrope.formats.common import unrecorded_data, without_paths
+from isotrope.media.item import Item
+from isotrope.media.items import Items
+from isotrope.media.medium import Medium
 from isotrope.sae import SAE
 from isotrope.text.contexts import Packed
 from isotrope.text.documents import Documents
@@ -49,13 +53,18 @@ class EvalContext:
         """`contexts` replaces the text of `config.data`. Neither is scored where it was `trained_on`."""
         self.hooked, self.target, self.config = hooked, target, config
         self._given, self.trained_on = contexts, trained_on
+        self.vocabulary = vocabulary = hooked.files.vocabulary
+        is_set = "context" in config.model_fields_set or vocabulary.is_causal
+        self.length = config.context if is_set else min(vocabulary.default_context, vocabulary.longest)
         if config.changed("context") or hooked.files.tokenizer:
-            hooked.files.check_context(config.context)
+            vocabulary.check_context(self.length)
+        if contexts and isinstance(vocabulary, Medium):
+            vocabulary.keep(contexts.items)
         folder, coding = target.calibrate(hooked, config.precision, room.root)
         if "core" in config.metrics:
             hooked.weights.check(range(hooked.files.depth), head=True)
             ladder = later_precisions(hooked.device, config.precision)
-            if ladder and not hooked.layout.is_joint:
+            if ladder and vocabulary.is_causal and not hooked.layout.is_joint:
                 calibrate_later_blocks(hooked, sample_contexts(hooked.files), ladder)
         self.cache = ActivationCache(folder, room, hooked, coding, config.quiet)
         self.keeps_tasks = True  # whether their tokens' activations go to the cache
@@ -78,7 +87,8 @@ class EvalContext:
         wanted = max(LEAST_FETCHED, 2 ** (2 * CHARACTERS_PER_TOKEN * config.tokens).bit_length())
         while True:
             documents, is_whole = self._documents, True
-            if documents.on_hub and wanted <= min(MOST_FETCHED, 1e9 * config.cache_gb / 4):
+            is_kept = documents.on_hub and not isinstance(documents, Items)
+            if is_kept and wanted <= min(MOST_FETCHED, 1e9 * config.cache_gb / 4):
                 documents, is_whole = fetched_start(documents, wanted, folder, config.quiet)
             text = contexts_of(self.hooked.files, config, documents=documents)
             if found := text.unseen(config.tokens, self.trained_on, must_fill=not is_whole):
@@ -87,7 +97,7 @@ class EvalContext:
 
     @cached_property
     def _documents(self) -> Documents:
-        return documents_of(self.config)
+        return documents_of(self.config, self.hooked.files)
 
     def notes(self, sae: SAE) -> Iterator[str]:
         """On the text of the core figures."""
@@ -119,7 +129,7 @@ class EvalContext:
         for shard in self.cache.shards(texts[:left] if is_padded else texts, "text"):
             x = pad_sequence(shard.x.split(shard.lengths.tolist()), batch_first=True)
             ids, documents = (
-                torch.from_numpy(each[shard.texts, : x.shape[1]]).to(x.device) for each in self.contexts
+                torch.from_numpy(each[shard.texts, : x.shape[1]]).to(x.device) for each in self.contexts[:2]
             )
             whole = ids, x, documents
             yield from map(Scored, *(each[:left].split(CONTEXTS_PER_BATCH) for each in whole))
@@ -142,17 +152,32 @@ class EvalContext:
         """Texts that are the same as far as the model reads them are one text."""
         if task.name not in self._tasks:
             tokens = list(self._tokenised(task.texts))
-            if len({each.tobytes() for each in tokens}) < len(tokens):
-                task = task.without_repeats(lambda texts: [each.tobytes() for each in self._tokenised(texts)])
+            keys: list[Any] = (
+                self._keys(task.texts)
+                if isinstance(self.vocabulary, Medium)
+                else [each.tobytes() for each in tokens]
+            )
+            if None in keys or len(set(keys)) < len(keys):
+                task = task.without_repeats(self._keys)
+                task.skipped |= {"items": f"{keys.count(None):,} cannot be read"} if None in keys else {}
                 tokens = list(self._tokenised(task.texts))
             self._tasks[task.name] = task, tokens
         return self._tasks[task.name][0]
 
-    def _tokenised(self, texts: Sequence[str]) -> Iterator[np.ndarray]:
-        vocabulary, room = self.hooked.files.vocabulary, self.config.context - 1
+    def _keys(self, texts: Sequence[Any]) -> list[bytes | None]:
+        if not isinstance(self.vocabulary, Medium):
+            return [each.tobytes() for each in self._tokenised(texts)]
+        rows, checked = itertools.tee(self._tokenised(texts))
+        pairs = zip(self.vocabulary.usable(checked), rows, strict=True)
+        return [row[:1].tobytes() if usable else None for usable, row in pairs]
+
+    def _tokenised(self, texts: Sequence[Any]) -> Iterator[np.ndarray]:
+        """The first context of each."""
+        if isinstance(self.vocabulary, Medium) and not all(isinstance(each, Item) for each in texts):
+            raise InputError(f"the model reads {self.vocabulary.reads}, and a task holds text")
         for start in range(0, len(texts), 1024):
-            ids = vocabulary.encode([text[: 32 * room] for text in texts[start : start + 1024]])
-            yield from (np.concatenate([[vocabulary.padding], each[:room]]) for each in ids)
+            cut = [each[: 32 * (self.length - 1)] for each in texts[start : start + 1024]]
+            yield from (next(iter(rows)) for rows in self.vocabulary.contexts(cut, self.length))
 
     def texts_of(self, task: Task) -> list[np.ndarray]:
         return self._tasks[self.as_read(task).name][1]
@@ -162,7 +187,8 @@ class EvalContext:
 
     def pooled(self, task: Task, saes: Sequence[SAE]) -> tuple[PreparedTask, list[PooledLatents]]:
         residual, counts, latents = pool(self.shards(task), self.hooked, saes)
-        padding, config = (self.config.context - counts) / counts.clip(1), self.config
+        # SAEBench pads texts, and has no rule for anything else.
+        padding, config = (self.length - counts) / counts.clip(1) * self.vocabulary.is_causal, self.config
         prepared = PreparedTask(self.as_read(task), residual, padding, config.probe_seeds, config.seed)
         # Its probes are trained once, however many groups of SAEs come.
         return self._prepared.setdefault(task.name, prepared), latents

@@ -10,17 +10,19 @@ import torch
 from torch import Tensor
 
 from isotrope.activations.exclusion import Exclusion
-from isotrope.activations.from_model import ModelSource, held_out_side_by_side, share_passes
+from isotrope.activations.from_model import ModelSource, held_out_side_by_side, reopened, share_passes
 from isotrope.activations.hooked_model import HookedModel
 from isotrope.activations.joint_model import hooked_at, model_files
 from isotrope.activations.source import Source
 from isotrope.activations.stages import needs_stages
+from isotrope.activations.store import Store
 from isotrope.errors import InputError
 from isotrope.evaluation.intervals import OF_PART
 from isotrope.evaluation.model_loss import CE_HEADLINES, Scored, model_loss
 from isotrope.evaluation.reconstruction import independent, reconstruction
 from isotrope.formats import load
 from isotrope.formats.common import unrecorded_data
+from isotrope.media.item import SUFFIXES
 from isotrope.resources import memory_of
 from isotrope.sae import SAE
 from isotrope.text.chats import ChatOptions
@@ -147,6 +149,9 @@ def _losses(saes: list[SAE], hooked: HookedModel | str, held_out: HeldOut) -> li
     except InputError as error:
         # The SAEs are trained and saved, whatever becomes of this figure.
         return _losses(saes, str(error), held_out)
+    if not hooked.files.vocabulary.is_causal:
+        skipped = {"ce_loss_score": None, "ce_skipped": "the model predicts no next token"}
+        return [skipped | {key: float(draws[0]) for key, draws in figures.items()} for figures in losses]
     if np.isnan(losses[0]["ce_loss_without_sae"][0]):
         return _losses(saes, "no token that counts is followed by another", held_out)
     return [
@@ -198,8 +203,12 @@ def model_of(source: Source, device: torch.device) -> HookedModel | str:
     if origin.model is None or origin.module is None:
         return "these activations come from no known model"
     try:
+        if isinstance(source, Store) and origin.reads in SUFFIXES:
+            hooked, contexts = reopened(source, str(device))
+            contexts.held_out()  # It keeps the images or sounds behind the store's ids.
+            return hooked
         second = origin.second and (origin.second["model"], origin.second["revision"])
-        files = model_files(origin.model, origin.revision, ChatOptions(), second or None)
+        files = model_files(origin.model, origin.revision, ChatOptions(), second or None, None)
         hooked = hooked_at(files, origin.module, device, source.layout.transcodes, origin.input_module)
         hooked.front()  # A store is often trained on where its model is out of reach.
     except InputError as error:

@@ -1,8 +1,9 @@
-"""The CE loss score and KL divergence: what splicing an SAE into the model costs."""
+"""What splicing an SAE into the model costs: the CE loss score and KL divergence, or an encoder's output."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,9 +14,11 @@ from isotrope.activations.hooked_model import HookedModel
 from isotrope.activations.joint_model import JointModel
 from isotrope.activations.stages import Stages
 from isotrope.evaluation.intervals import OF_PART, UNITS, Draws, for_units, mean_of, ratio, resample_weights
+from isotrope.evaluation.output_change import OUTPUT_HEADLINES, output_figures, output_sums
 from isotrope.formats.common import source_names
+from isotrope.media.medium import Medium
 from isotrope.sae import SAE, CrossLayerTranscoder
-from isotrope.text.padding import by_length, token_ids
+from isotrope.text.padding import fitted, token_ids
 
 Logits = Callable[[Tensor, Tensor], Tensor]
 CE_HEADLINES = "ce_loss_score", "ce_loss_increase"
@@ -31,18 +34,25 @@ class _Spliced(NamedTuple):
     tokens: Tensor
     kept: Tensor
     documents: Tensor  # one for each row
-    values: list[Tensor]  # at the hook point: the model's own, zeros, and each SAE's
+    values: list[Tensor]  # at the hook point: the model's own, zeros unless it is an encoder, and each SAE's
 
 
 def _spliced(saes: Sequence[SAE], hooked: HookedModel, batches: Iterable[Scored]) -> Iterator[_Spliced]:
+    vocabulary = hooked.files.vocabulary
     for batch in batches:
-        for part in by_length(batch.tokens, hooked.files.vocabulary.padding, batch.tokens.numel()):
+        size = hooked.batch_tokens if isinstance(vocabulary, Medium) else batch.tokens.numel()
+        for part in vocabulary.batches(batch.tokens, size):
             tokens, x, documents = (each[part].to(hooked.device) for each in batch)
+            if isinstance(vocabulary, Medium):
+                # The model also attends to the frames that pad a recording.
+                x = hooked.read_whole(tokens)
+                tokens = fitted(tokens, x.shape[1], vocabulary.padding)
             kept, _ = hooked.kept(x, tokens)
             read, x = hooked.layout.inputs(x[kept]), hooked.layout.targets(x)
             # Excluded tokens pass through, since the SAE never saw their like.
             outputs = (sae.output(sae.encode(read, sparse=True), read).to(x.device) for sae in saes)
-            values = [x, torch.zeros_like(x), *(x.index_put((kept,), output) for output in outputs)]
+            floor = [torch.zeros_like(x)] if vocabulary.is_causal else []
+            values = [x, *floor, *(x.index_put((kept,), output) for output in outputs)]
             # A context counts for the document in its middle.
             yield _Spliced(tokens, kept, documents[:, documents.shape[1] // 2].cpu(), values)
 
@@ -65,7 +75,7 @@ def model_loss(
         spliced, stages = list(spliced), Stages(hooked)
         stages.advance([(each.tokens, each.values) for each in spliced])
         places = [(stages.logits, stages.logits)]
-    rows, documents = [list[Tensor]() for _ in places], []
+    rows, documents, vocabulary = [list[Tensor]() for _ in places], [], hooked.files.vocabulary
     for tokens, kept, own, values in spliced:
         documents.append(own)
         size = max(hooked.logit_tokens // tokens.shape[1], 1)
@@ -73,11 +83,22 @@ def model_loss(
             for place, (logits, floor) in enumerate(places):
                 written = (x.chunk(len(places), -1)[place].contiguous() for x in parts)
                 outputs = itertools.chain(
-                    ((floor if i == 1 else logits)(ids, x) for i, x in enumerate(written)),
+                    (
+                        (floor if i == 1 and vocabulary.is_causal else logits)(ids, x)
+                        for i, x in enumerate(written)
+                    ),
                     (_all_replaced(sae, hooked, ids, counted) for sae in replacing),
                 )
-                rows[place].append(_sums(outputs, ids, counted, hooked.exclusion.special_ids))
-    by_place = [_figures(torch.cat(each).cpu().double(), documents, seed) for each in rows]
+                special = hooked.exclusion.special_ids
+                sums = (
+                    _sums(outputs, ids, counted, special)
+                    if vocabulary.is_causal
+                    else output_sums(outputs, counted)
+                )
+                rows[place].append(sums)
+    of_output = partial(output_figures, saes=len(saes), has_class_token=bool(vocabulary.leading_tokens))
+    figures: Any = _figures if vocabulary.is_causal else of_output
+    by_place = [figures(torch.cat(each).cpu().double(), documents, seed) for each in rows]
     return [_together(sae, own) for sae, *own in zip(saes, *by_place, strict=True)]
 
 
@@ -97,8 +118,9 @@ def _all_replaced(sae: CrossLayerTranscoder, hooked: HookedModel, tokens: Tensor
 def _together(sae: SAE, places: list[dict[str, Draws]]) -> dict[str, Draws]:
     if len(places) == 1:
         return places[0]
+    headlines = [key for key in (*CE_HEADLINES, *OUTPUT_HEADLINES) if key in places[0]]
     named = dict(zip(source_names(sae), places, strict=True))
-    each = {f"{key}{OF_PART}{name}": own[key] for key in CE_HEADLINES for name, own in named.items()}
+    each = {f"{key}{OF_PART}{name}": own[key] for key in headlines for name, own in named.items()}
     return {key: mean_of([own[key] for own in places]) for key in places[0]} | each
 
 

@@ -61,6 +61,8 @@ def score(
             scores.skipped[f"core on {scores.name}"] = "a change of basis loses nothing"
         if (layout := context.hooked.layout).is_joint and TASK_METRICS.keys() & {*config.metrics}:
             scores.skipped["the tasks"] = f"their probes read one layer, and this is {layout.kind}"
+        elif context.vocabulary.reads != "text" and not tasks and TASK_METRICS.keys() & {*config.metrics}:
+            scores.skipped["the tasks"] = f"give --tasks {context.vocabulary.reads} with labels"
         if "recovery" in config.metrics and config.changed("metrics"):
             scores.skipped["recovery"] = "only synthetic data has known features"
     on_core = on_core if of_tokens(config.metrics) else None
@@ -149,6 +151,7 @@ def references(context: EvalContext, like: SAE) -> dict[str, SAE | Basis]:
         if of_tokens(context.config.metrics):
             batches = ((tokens, x) for tokens, x, _ in context.core_batches())
         else:
+            hooked.files.check_causal("--references without the core figures")
             batches = ((tokens, hooked.read(tokens)) for tokens in sample_contexts(hooked.files).split(16))
         return (x[hooked.kept(x, tokens)[0]] for tokens, x in batches)
 

@@ -16,7 +16,7 @@ from isotrope.activations.exclusion import Exclusion
 from isotrope.activations.hook_points import locate_spans
 from isotrope.activations.hooked_model import HookedModel
 from isotrope.activations.joint_model import Layers, hooked_at, model_files
-from isotrope.activations.mixed_precision import PRECISIONS, reduced_precisions
+from isotrope.activations.mixed_precision import FLOAT32, PRECISIONS, reduced_precisions
 from isotrope.activations.models import ModelFiles
 from isotrope.config import UseOptions
 from isotrope.config.base import as_tuple
@@ -54,9 +54,12 @@ class EvalTarget:
     input_layer: Layers | None = None
     chat: ChatOptions = ChatOptions()  # noqa: RUF009  # A tuple.
     second: tuple[str, str | None] | None = None  # a crosscoder's second model, and its revision
+    token_type: str | None = None
+    precision: str | None = None  # the one that was measured for the SAE's training
+    norm_units: tuple[float, ...] = ()
 
     def hooked(self, device: torch.device) -> HookedModel:
-        files = model_files(self.model, self.revision, self.chat, self.second)
+        files = model_files(self.model, self.revision, self.chat, self.second, self.token_type)
         return hooked_at(files, self.layer, device, self.transcodes, self.input_layer)
 
     def calibrate(
@@ -78,6 +81,11 @@ class EvalTarget:
             second = hooked.parts[1].files
             key += [second.content or second.name, second.revision]
         folder = (cache or cache_folder()) / digest(stamped({"of": key, "in": str(ladder)}))
+        if not files.vocabulary.is_causal:
+            # No bundled sample suits every encoder, so what training measured holds.
+            self.exclude_as_trained(hooked)
+            hooked.use(next((each for each in ladder or () if each.name == self.precision), FLOAT32))
+            return folder.with_name(digest([folder.name, hooked.precision.name])), Coding(torch.float32)
         if not (path := folder / "calibration.json").exists():
             with explained(f"cannot create {folder}", OSError):
                 folder.mkdir(parents=True, exist_ok=True)
@@ -98,6 +106,14 @@ class EvalTarget:
             rule = replace(rule, max_norm=ratio * measured["median_norm"]) if ratio else rule
             hooked.exclusion = rule.at_most(self.max_norm)
             return folder, Coding(torch.float16 if measured["float16_suffices"] else torch.float32)
+
+    def exclude_as_trained(self, hooked: HookedModel) -> None:
+        if self.max_norm_ratio not in (None, math.inf):
+            raise InputError(
+                "an encoder's limit on norms is set in training; here --max-norm-ratio can be only inf"
+            )
+        special = tuple(sorted(hooked.files.vocabulary.special))
+        hooked.exclusion = Exclusion(special, None, self.norm_units).at_most(self.max_norm)
 
 
 def sample_contexts(files: ModelFiles) -> Tensor:
@@ -134,7 +150,15 @@ def target_of(sae: SAE, name: str, config: UseOptions) -> EvalTarget:
     )
     chat = ChatOptions(template, config.roles or tuple(ours.get("roles", ())))
     limits, second = norm_limits(sae, config), _second_model(sae, name, config)
-    return EvalTarget(model, revision, layer, *limits, sae.layout.transcodes, input_layer, chat, second)
+    target = EvalTarget(model, revision, layer, *limits, sae.layout.transcodes, input_layer, chat, second)
+    if not ours.get("reads"):
+        return replace(target, token_type=config.token_type)
+    own_type = ours["token_type"] or "patch"
+    if config.token_type not in (None, own_type) and not config.transfer:
+        raise InputError(f"{name} was trained on {own_type} tokens; add --transfer if others are meant")
+    precision = ours["precision"] if not config.transfer else None
+    units, token_type = tuple(ours.get("norm_units", ())), config.token_type or ours["token_type"]
+    return replace(target, token_type=token_type, precision=precision, norm_units=units)
 
 
 def _second_model(sae: SAE, name: str, config: UseOptions) -> tuple[str, str | None] | None:
@@ -187,7 +211,7 @@ def check_compatible(sae: SAE, name: str, hooked: HookedModel, transfer: bool) -
         _check_model(second["model"], second, name, hooked.parts[1].files)
     trusted = transfer or _check_model(sae.metadata.get("model_name"), ours, name, hooked.files)
     check_place(sae, name, hooked, transfer)
-    if trusted:
+    if trusted or not hooked.files.vocabulary.is_causal:
         return
     rows = hooked.read(tokens := sample_contexts(hooked.files)[:16])
     rows = rows[hooked.kept(rows, tokens)[0]]

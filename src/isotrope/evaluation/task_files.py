@@ -10,10 +10,12 @@ from typing import Any
 
 from isotrope.errors import InputError
 from isotrope.evaluation.tasks import Keys, Pair, Task
-from isotrope.paths import ABOUT_THE_DATA, find_files, note_left_out
+from isotrope.media.item import COLUMNS, from_file, is_media
+from isotrope.media.items import SPLIT_FOLDERS, cell_item
+from isotrope.paths import ABOUT_THE_DATA, files_under, find_files, note_left_out
 from isotrope.text.documents import SAMPLE
 from isotrope.text.folders import saved_splits, without_descriptions
-from isotrope.text.tables import READERS, kind_of, read_rows
+from isotrope.text.tables import READERS, Row, kind_of, read_rows
 
 MAX_CLASSES = 200
 MAX_CELLS = 2000
@@ -30,7 +32,7 @@ Cells = dict[tuple[str, str], tuple[list[str], list[str]]]
 
 
 def find_tasks(names: Sequence[str]) -> list[Path]:
-    """Tables, and folders that `datasets` wrote, each of which is one task."""
+    """Tables, folders that `datasets` wrote, and folders of a folder for each class. Each is one task."""
     names = [
         str(SAMPLE.with_name("tasks")) if name == "sample" and not Path(name).exists() else name
         for name in names
@@ -39,9 +41,26 @@ def find_tasks(names: Sequence[str]) -> list[Path]:
         [name for name in names if name != "saebench"],
         lambda path: path.is_dir() or (kind_of(path) in READERS and not ABOUT_THE_DATA.fullmatch(path.name)),
         "task files",
-        lambda folder: [folder] if saved_splits(folder) else None,
+        _tasks_in,
     )
-    return without_descriptions(found, ["text"])
+    return without_descriptions(found, ["text", *COLUMNS])
+
+
+def _tasks_in(folder: Path) -> list[Path] | None:
+    """Where images or sounds lie beside tables, the tables hold their labels."""
+    if saved_splits(folder):
+        return [folder]
+    if not any(map(is_media, files := list(files_under(folder)))):
+        return None
+    tables = [file for file in files if kind_of(file) in READERS and not ABOUT_THE_DATA.fullmatch(file.name)]
+    if len(tables) > 1 and all(_split_folder(file, folder) for file in tables):
+        return [folder]
+    return [file for file in files if not is_media(file)] if tables else [folder]
+
+
+def _split_folder(file: Path, task: Path) -> str:
+    top = file.relative_to(task).parts[0].lower()
+    return top if top in SPLIT_FOLDERS else ""
 
 
 def _role(split: str) -> str | None:
@@ -54,7 +73,12 @@ def _role(split: str) -> str | None:
 
 def files_of(task: Path) -> list[tuple[Path, str]]:
     """With the split that each stands for, if the task has several."""
-    splits = (saved_splits(task) or {}) if task.is_dir() else {"": [task]}
+    if (splits := saved_splits(task) if task.is_dir() else {"": [task]}) is None:
+        files = list(files_under(task))
+        tables = [
+            file for file in files if kind_of(file) in READERS and not ABOUT_THE_DATA.fullmatch(file.name)
+        ]
+        return [(file, _split_folder(file, task)) for file in tables or filter(is_media, files)]
     known = {name: files for name, files in splits.items() if _role(_label(name)) is not None} or splits
     note_left_out(
         [file for name in splits.keys() - known for file in splits[name]], "as neither train nor test"
@@ -167,12 +191,8 @@ class _Rows:
             # For `datasets`, classes are numbered from 0.
             info = file.with_name("dataset_info.json")
             has_class_names = info.exists() and b'"ClassLabel"' in info.read_bytes()
-            for number, row in enumerate(read_rows(file, ["text"]), 1):
-                if not isinstance(text := row["text"], str) and not _label(text):
-                    continue
-                if not isinstance(text, str):
-                    raise InputError(f"row {number} of {file} has a text that is not a string")
-                if not text.strip():
+            for number, row in enumerate(self._rows(file, file_split), 1):
+                if (text := self._content(row, f"row {number} of {file}", file.parent)) is None:
                     continue
                 if "label" not in row and not self.counts:
                     raise InputError(
@@ -188,7 +208,21 @@ class _Rows:
                     limits = f"{MAX_CLASSES} labels, and {MAX_CELLS:,} pairs of label and confound"
                     raise InputError(f"{self.path} is past the limits of a task: {limits}")
                 if label:
-                    yield (role, label, confound), text.replace("\r\n", "\n")[: self.longest]
+                    yield (role, label, confound), text
+
+    def _rows(self, file: Path, split: str) -> Iterable[Row]:
+        if not is_media(file):
+            return read_rows(file, ["text", *COLUMNS])
+        folders = file.relative_to(self.path).parts[bool(split) : -1]
+        return [{"image": from_file(file), "label": folders[0] if folders else None}]
+
+    def _content(self, row: Row, name: str, folder: Path) -> Any:
+        """A text, an image or a recording. Beside one of the latter, a text is its caption."""
+        if "text" not in row or row.keys() & COLUMNS[:4] or is_media(Path(str(row.get("file_name")))):
+            return cell_item(row, COLUMNS, name, folder)
+        if not isinstance(text := row["text"], str) and _label(text):
+            raise InputError(f"{name} has a text that is not a string")
+        return text.replace("\r\n", "\n")[: self.longest] if isinstance(text, str) and text.strip() else None
 
     def labelled(self, sample: Sample) -> Sample:
         """Without −1 where the other labels show that it marks a missing one, as it does on the Hub."""
@@ -233,7 +267,7 @@ def _split(sample: Sample, keys: Keys) -> Cells:
     for (split, label, confound), sampled in sorted(sample.items()):
         # A text counts once, so that none is both trained and tested on.
         by_key = dict(zip(keys(sampled), sampled, strict=True))
-        texts = [text for key, text in by_key.items() if key not in seen]
+        texts = [text for key, text in by_key.items() if key not in seen and key is not None]
         seen.update(by_key)
         tested = {"train": 0, "test": len(texts), "": len(texts) // 5}["" if all_train else split]
         cells[label, confound][0].extend(texts[tested:])

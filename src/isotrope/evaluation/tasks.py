@@ -15,8 +15,8 @@ EVERYTHING = "all metrics"
 Group = dict[str, np.ndarray]
 
 
-# Gives texts keys that are equal where a model cannot tell the texts apart.
-Keys = Callable[[list[str]], Sequence[Hashable]]
+# Gives texts keys that are equal where a model cannot tell the texts apart, and None to damaged items.
+Keys = Callable[[list[Any]], Sequence[Hashable]]
 
 
 class Problem(NamedTuple):
@@ -61,7 +61,7 @@ class Pair:
 @dataclass
 class Task:
     name: str
-    texts: list[str] = field(default_factory=list)
+    texts: list[Any] = field(default_factory=list)  # or images or recordings
     classes: dict[str, Group] = field(default_factory=dict)
     pairs: list[Pair] = field(default_factory=list)
     metrics: set[str] = field(default_factory=set)  # that this task takes part in

@@ -58,17 +58,18 @@ def describe(provenance: Provenance, exclusion: dict[str, Any]) -> dict[str, Any
     has_hook_names = re.match(r"blocks\.\d+\.(\w+\.)?hook_", as_tuple(provenance.hook_name or "")[0])
     if provenance.input_hook_name:
         hooks = {"hook_name": provenance.input_hook_name, "hook_name_out": provenance.hook_name}
+    class_name = "TransformerBridge" if has_hook_names else "AutoModelForCausalLM"
     return ours | {
         # TransformerLens knows GPT-2 by its short id only, which the Hub accepts too.
         "model_name": provenance.model.removeprefix("openai-community/"),
-        "model_class_name": "TransformerBridge" if has_hook_names else "AutoModelForCausalLM",
+        "model_class_name": "AutoModel" if provenance.reads else class_name,
         **hooks,
         "hf_hook_name": provenance.input_module or provenance.module,
         **({"hf_hook_name_out": provenance.module} if provenance.input_module else {}),
         "model_from_pretrained_kwargs": {"revision": provenance.revision} if provenance.pins_revision else {},
         "context_size": provenance.context,
         "dataset_path": provenance.data,
-        "prepend_bos": True,
+        "prepend_bos": not provenance.reads,
         "exclude_special_tokens": True,
     }
 

@@ -32,6 +32,7 @@ def model_card(sae: SAE, hub_id: str, record: dict[str, Any]) -> str:
         "Held-out L0": scores.get("l0"),
         "Held-out dead share": scores.get("dead_share"),
         "Held-out CE loss score": scores.get("ce_loss_score"),
+        "Held-out final output explained": scores.get("output_explained_variance"),
     }
     shown = {
         name: f"{value:.4g}" if isinstance(value, float) else str(value)

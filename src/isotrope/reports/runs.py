@@ -19,7 +19,10 @@ from isotrope.storage import check_version, entries_of, read_json
 from isotrope.training.log import DENSITY, read_log
 from isotrope.training.run import RECORD
 
-_SCORES = {name: LABELS[name] for name in ("explained_variance", "ce_loss_score", "ce_loss_increase", "l0")}
+_SCORES = {
+    name: LABELS[name]
+    for name in ("explained_variance", "ce_loss_score", "ce_loss_increase", "output_explained_variance", "l0")
+}
 _SCORES |= {"dead_share": "Share that never fires", "held_out_tokens": "Held-out tokens"}
 _CURVES = {
     "explained_variance": "Explained variance",

@@ -12,7 +12,7 @@ from isotrope.evaluation.tasks import EVERYTHING
 from isotrope.reports.text import aligned
 from isotrope.storage import stamped
 
-# The paper's five in the forms that have no artefacts, the rise in loss, and the two of synthetic data.
+# The paper's five without their artefacts, the rise in loss, and those of encoders and known features.
 HEADLINES = {
     "ce_loss_score": "CE loss score",
     "ce_loss_increase": "Rise in loss, nats",
@@ -20,10 +20,13 @@ HEADLINES = {
     "sae_top_1_test_accuracy_scale_free": "Sparse probing, top 1",
     "scr_metric_threshold_20_corrected": "SCR, top 20",
     "tpp_threshold_20_total_metric_corrected": "TPP, top 20",
+    "output_explained_variance": "Final output explained",
     "decoder_cosine": "Decoder cosine",
     "firing_f1": "Firing F1",
 }
 _FURTHER = {
+    "output_cosine": "Final output, cosine",
+    "class_token_cosine": "Final class token, cosine",
     "decoder_cosine_unmixed": "Decoder cosine, unmixed",
     "l0": "L0",
     "frac_alive": "Share of latents alive",
@@ -54,6 +57,10 @@ MEANINGS = {
     "tpp_threshold_20_total_metric_corrected": (
         "Higher",
         "Targeted probe perturbation: how much more ablating 20 latents hurts one class's probe than others.",
+    ),
+    "output_explained_variance": (
+        "Higher",
+        "The share of the variance of an encoder's final output that is left with the SAE in place.",
     ),
     "decoder_cosine": ("Higher", "How close each true feature is to its nearest decoder row."),
     "firing_f1": ("Higher", "How well that latent's firing follows the true feature's."),

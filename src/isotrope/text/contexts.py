@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from isotrope.errors import InputError
+from isotrope.media.item import Item
 from isotrope.progress import note
 from isotrope.text.chats import RejectedChat
 from isotrope.text.documents import Documents
@@ -37,9 +38,15 @@ SAMPLED_CHARACTERS = 10 * 2**18
 class Packed(NamedTuple):
     tokens: np.ndarray  # [rows, length]
     documents: np.ndarray  # [rows, length] the key of each token's document
+    items: tuple[Item, ...] = ()  # the images or sounds that the ids stand for
 
     def rows(self, which: slice | np.ndarray) -> "Packed":
-        return Packed(self.tokens[which], self.documents[which])
+        return Packed(self.tokens[which], self.documents[which], self.items)
+
+
+def least_count(length: int) -> int:
+    """A row takes its whole length in memory, however few of its tokens count."""
+    return max(length // 64, 1)
 
 
 class Contexts:
@@ -50,6 +57,7 @@ class Contexts:
 
     # Tokenising is far cheaper than the model, so even a short run can draw its contexts from many documents.
     buffered_tokens = 2**21
+    damaged = 0  # items that the last rows for scoring had to leave out
 
     def __init__(
         self,
@@ -79,25 +87,30 @@ class Contexts:
         for self.holds_out_ends in False, True:
             pieces = self._shuffled(self._parts, seed=0, epoch=0)
             if not (sample := list(first(pieces, max(10 * wanted, SAMPLED_CHARACTERS)))):
-                raise InputError(f"{self.documents.name} holds no text")
+                raise InputError(f"{self.documents.name} holds no {self.vocabulary.reads}")
             if held_out := set_aside(sample, wanted):
                 return held_out
-        raise InputError(f"{self.documents.name} has too little text to set some aside for scoring")
+        too_little = (
+            "too little text" if self.vocabulary.reads == "text" else f"too few {self.vocabulary.reads}"
+        )
+        raise InputError(f"{self.documents.name} has {too_little} to set some aside for scoring")
 
     def _parts(self, document: Piece) -> list[Piece]:
         return beginning_and_end(document) if self.holds_out_ends else [document]
 
     def held_out(self, length: int | None = None, tokens: float = math.inf) -> Packed:
-        """In the order packed. Text can be packed anew at another length; conversations keep theirs."""
+        """In the order packed. Text can be packed anew at another length; rows of their own keep theirs."""
         other = copy.copy(self)
-        other.length = self.length if self.holds_chats or not length else length
+        other.length = (
+            self.length if self.holds_chats or not self.vocabulary.is_causal else length or self.length
+        )
         text = self if other.length == self.length else other
-        return self._stacked(self.first_rows(text._packed(self._held_out), tokens))
+        return self._stacked(self.first_rows(text._to_score(self._held_out), tokens))
 
     def unseen(self, tokens: int, trained_on: TrainedOn, must_fill: bool = False) -> Packed | None:
         """About that many tokens that were not trained on. If there are fewer: all of them, or None."""
         pieces = filter(trained_on.is_new, self._shuffled(trained_on.unseen, self.seed, epoch=0))
-        found = self.first_rows(rows := self._packed(pieces), tokens)
+        found = self.first_rows(rows := self._to_score(pieces), tokens)
         if must_fill and next(rows, None) is None:
             return None
         if trained_on.met and not found:
@@ -111,9 +124,8 @@ class Contexts:
             taken.append(row)
             ids = np.atleast_2d(row)[0]
             counted = ((ids >= 0) & (ids != self.vocabulary.padding)).sum()
-            # A row takes its whole length in memory, however few of its tokens count.
             tokens -= (
-                max(counted, len(ids) // 64, 1)
+                max(counted, least_count(len(ids)))
                 if self.holds_chats or self.vocabulary.opener is None
                 else len(ids)
             )
@@ -123,15 +135,17 @@ class Contexts:
         if not (rows := list(rows)):
             roles = " or ".join(self.vocabulary.chats.options.roles) if self.roles else ""
             raise InputError(
-                f"{self.documents.name} holds no " + (f"turn of the role {roles}" if roles else "text")
+                f"{self.documents.name} holds no "
+                + (f"turn of the role {roles}" if roles else self.vocabulary.reads)
             )
-        return Packed(*np.stack(rows, 1))
+        tokens, documents = np.stack(rows, 1)
+        return Packed(tokens, documents)
 
     def training(self, epoch: int) -> Iterator[np.ndarray]:
         return (tokens for tokens, _ in self.training_with_documents(epoch))
 
     def training_with_documents(self, epoch: int) -> Iterator[np.ndarray]:
-        """Each is [2, length]: the fields of `Packed`."""
+        """Each is [2, length]: ids, and the keys of their documents."""
         rows, rng = self._packed(self._training_pieces(epoch)), np.random.default_rng([self.seed, epoch, 2])
         return shuffled(rows, self.buffered_tokens, lambda row: row.shape[1], rng)
 
@@ -151,13 +165,19 @@ class Contexts:
     def _shuffled(self, parts: Callable[[Piece], list[Piece]], seed: int, epoch: int) -> Iterator[Piece]:
         pieces = self._pieces(parts, np.random.default_rng([seed, epoch, 0]))
         rng = np.random.default_rng([seed, epoch, 1])
-        pieces = shuffled(pieces, BUFFERED_CHARACTERS, lambda piece: piece.size + 64, rng)
+        pieces = shuffled(pieces, BUFFERED_CHARACTERS, self._room_for, rng)
         # By the first piece, a whole buffer has been read.
         head = list(itertools.islice(pieces, 1))
         if not self._is_settled:
             self._is_settled, self.holds_chats = True, bool(self.roles) and self.vocabulary.stands_alone([])
             self.length = self._chat_length if self.holds_chats and self._chat_length else self.length
         return itertools.chain(head, pieces)
+
+    def _room_for(self, piece: Piece) -> int:
+        return piece.size + 64
+
+    def _to_score(self, pieces: Iterable[Piece]) -> Iterator[np.ndarray]:
+        return self._packed(pieces)
 
     def _pieces(self, parts: Callable[[Piece], list[Piece]], rng: np.random.Generator) -> Iterator[Piece]:
         def cut(document: Document) -> Iterator[Piece]:
@@ -168,7 +188,7 @@ class Contexts:
         return self.documents.read(rng, cut)
 
     def _packed(self, pieces: Iterable[Piece]) -> Iterator[np.ndarray]:
-        """Each is [2, length]: the fields of `Packed`."""
+        """Each is [2, length]: ids, and the keys of their documents."""
         pieces, opener, rest = iter(pieces), self.vocabulary.padding, np.empty((2, 0), np.int64)
 
         def opened(rows: np.ndarray) -> Iterator[np.ndarray]:
@@ -196,11 +216,14 @@ class Contexts:
             # Its end would make no sense without its start.
             self._chats.update(packed=1, cut=len(ids) > self.length)
             ids = ids[: self.length]
-        for start in range(0, len(ids), self.length):
-            row = np.array([[self.vocabulary.padding], [piece.document]]).repeat(self.length, 1)
-            row[0, : len(ids) - start] = own = ids[start : start + self.length]
-            if (own >= 0).any():
-                yield row
+        for own in self.vocabulary.rows(piece.content, ids, self.length):
+            if len(ids) and (own >= 0).any():
+                yield self._filled(piece, own)
+
+    def _filled(self, piece: Piece, ids: np.ndarray) -> np.ndarray:
+        row = np.array([[self.vocabulary.padding], [piece.document]]).repeat(self.length, 1)
+        row[0, : len(ids)] = ids
+        return row
 
     def _encode(self, documents: list[Document]) -> list[np.ndarray]:
         if not self._has_checked_ids and any(isinstance(each, np.ndarray) for each in documents):

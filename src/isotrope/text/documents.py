@@ -33,9 +33,15 @@ RETRY_SECONDS = 5, 60
 
 
 class Documents:
-    def __init__(self, data: Sequence[str], column: str | None = None, split: str = "train") -> None:
+    def __init__(
+        self,
+        data: Sequence[str],
+        column: str | None = None,
+        split: str = "train",
+        columns: Sequence[str] = COLUMNS,
+    ) -> None:
         self.name = ", ".join(data)
-        self.columns = (column.strip().lower(),) if column else COLUMNS
+        self.columns = (column.strip().lower(),) if column else tuple(columns)
         self.split = split
         self.on_hub = len(data) == 1 and is_hub_id(data[0]) and not is_data(Path(data[0]))
         names = [str(SAMPLE) if name == "sample" and not Path(name).exists() else name for name in data]
@@ -93,6 +99,7 @@ class Documents:
         name, _, subset = self.name.partition(":")
         with explained(f"'{self.name}' is no local file, and cannot be streamed from the Hub", Exception):
             stream = datasets.load_dataset(name, subset or None, split=self.split, streaming=True)
+            stream = self._undecoded(stream)
         done, waits = 0, iter(RETRY_SECONDS)
         with explained(f"streaming {self.name} failed", Exception):
             while True:
@@ -108,6 +115,9 @@ class Documents:
                     if not done or (wait := next(waits, None)) is None:
                         raise
                     time.sleep(wait)
+
+    def _undecoded(self, stream: Any) -> Any:
+        return stream
 
     def _read(self, path: Path, longest: int) -> Iterator[Document]:
         if kind_of(path) == ".npy":

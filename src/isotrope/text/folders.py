@@ -84,7 +84,9 @@ def _split_by_name(file: Path) -> str | None:
     return match and match[1]
 
 
-def data_files(names: Sequence[str], split: str, columns: Sequence[str]) -> list[Path]:
+def data_files(
+    names: Sequence[str], split: str, columns: Sequence[str], kind: str = "text or token files"
+) -> list[Path]:
     with_splits = []
 
     def listed(folder: Path) -> list[Path] | None:
@@ -95,7 +97,7 @@ def data_files(names: Sequence[str], split: str, columns: Sequence[str]) -> list
         with_splits.append(folder)
         return splits[split]
 
-    files = find_files(names, is_data, "text or token files", listed)
+    files = find_files(names, is_data, kind, listed)
     # A glob, ours or the shell's, that takes in a card stands for that card's folder.
     if len(files) > 1 and (card := next((file for file in files if file.name == "README.md"), None)):
         files = listed(card.parent) or files

@@ -4,9 +4,11 @@ A token that the model reads, but whose activation does not count, has the negat
 """
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 # Rows are run to a multiple of this length, and less padding than this is not worth skipping.
 STEP = 16
@@ -49,3 +51,17 @@ def by_length(tokens: Tensor, padding: int, size: int) -> Iterator[tuple[Tensor,
         rows = max(min(size // length, int((2 * needed >= needed[0]).sum())), 1)
         yield order[:rows], slice(length)
         needed, order = needed[rows:], order[rows:]
+
+
+def probe_tokens(model: Any) -> Tensor:
+    """A few ordinary ids, in a shape whose rows and positions cannot be mistaken for each other."""
+    embedding = model.get_input_embeddings().weight
+    # An offloaded model moves its inputs itself.
+    ids = torch.arange(10, device="cpu" if embedding.is_meta else embedding.device)
+    return ((ids + len(embedding) // 2) % len(embedding)).view(2, 5)
+
+
+def fitted(x: Tensor, positions: int, padding: int = 0) -> Tensor:
+    """[rows, any, ...], cut or padded to that many positions."""
+    missing = positions - x.shape[1]
+    return pad(x, (0, 0) * (x.ndim - 2) + (0, missing), value=padding) if missing else x

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from isotrope.media.item import Item
+
 CHARACTERS_PER_TOKEN = 4
 # Added to a document's key, these give the keys of its first nine tenths and of its last tenth.
 BEGINNING, END = 1, 2
 
-# Text, token ids, or a chat's messages.
-Document = str | np.ndarray | list[dict[str, Any]]
+# Text, token ids, a chat's messages, or an image or a recording.
+Document = str | np.ndarray | list[dict[str, Any]] | Item
 
 
 class Piece(NamedTuple):
@@ -35,6 +37,8 @@ def key_of(document: Document) -> int:
     """The same for a copy in any file format. Saved SAEs hold these keys, so this may never change."""
     if isinstance(document, np.ndarray):
         content = document.astype("<i8").tobytes()
+    elif isinstance(document, Item):
+        content = document.encode()
     elif isinstance(document, str):
         content = document.strip().replace("\r\n", "\n").encode(errors="replace")
     else:

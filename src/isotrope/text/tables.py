@@ -1,4 +1,4 @@
-"""Rows of JSON Lines, JSON, CSV, Parquet, Arrow and spreadsheet files."""
+"""Rows of JSON Lines, JSON, CSV, Parquet, Arrow, spreadsheet and FASTA files."""
 
 import csv
 import itertools
@@ -222,6 +222,18 @@ def _arrow_rows(path: Path, _wanted: Sequence[str]) -> Iterator[Row]:
             yield from batch.to_pylist()
 
 
+def _fasta_rows(path: Path, _wanted: Sequence[str]) -> Iterator[Row]:
+    """Without the gaps of an alignment or a closing asterisk."""
+    with open_text(path) as file:
+        lines = (line for line in _lines(file, path) if line.strip() and not line.startswith((";", "#")))
+        groups = itertools.groupby(lines, lambda line: line.lstrip().startswith(">"))
+        for number, (is_header, group) in enumerate(groups):
+            if not number and not is_header:
+                raise InputError(f"{path} is no FASTA file: its first line should begin with >")
+            if not is_header:
+                yield {"text": re.sub(r"[^A-Z]", "", "".join(group).upper())}
+
+
 READERS: dict[str, Callable[[Path, Sequence[str]], Iterator[Any]]] = {
     ".jsonl": _json_rows,
     ".jsonlines": _json_rows,
@@ -237,6 +249,10 @@ READERS: dict[str, Callable[[Path, Sequence[str]], Iterator[Any]]] = {
     ".xlsx": _spreadsheet_rows,
     ".xls": _spreadsheet_rows,
     ".ods": _spreadsheet_rows,
+    ".fasta": _fasta_rows,
+    ".fa": _fasta_rows,
+    ".faa": _fasta_rows,
+    ".fas": _fasta_rows,
 }
 
 

@@ -1,12 +1,16 @@
 """A model's tokenizer."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from isotrope.errors import InputError, explained
+from isotrope.media.item import Item
 from isotrope.text.chats import ChatOptions, Chats
+from isotrope.text.padding import by_length, probe_tokens, token_ids
 from isotrope.text.pieces import Document
 
 # Tuned models rename a few reserved tokens.
@@ -17,9 +21,15 @@ class Vocabulary:
     """A tokenizer, with the ids that open a context and that are never trained on.
 
     A model without a tokenizer reads ids as they are, so nothing opens its contexts.
+    Masked language models, images and sounds have subclasses.
     """
 
+    reads, is_causal, default_context = "text", True, 128
+    leading_tokens = 0  # class and register tokens
+    most_rows, chunks_ahead = sys.maxsize, 0  # to be made before they are read, and on a CPU in a thread
+
     def __init__(self, tokenizer: Any, size: int, config: Any, chat: ChatOptions | None = None) -> None:
+        self.longest: int = getattr(config, "max_position_embeddings", None) or 2**31
         self.tokenizer, self.size, self.chats = tokenizer, size, Chats(tokenizer, chat or ChatOptions())
         self.opener: int | None = None
         if tokenizer is None:
@@ -51,12 +61,14 @@ class Vocabulary:
 
     def encode(self, documents: Sequence[Document]) -> list[np.ndarray]:
         """Token ids. Those that are to be packed come without a leading BOS."""
+        if any(isinstance(each, Item) for each in documents):
+            raise InputError(f"the model reads {self.reads}, not images or sounds")
         if self.tokenizer is None and not all(isinstance(each, np.ndarray) for each in documents):
             raise InputError("the model comes without a tokenizer, so it cannot read text; give it token ids")
         texts = {
             i: self.chats.text(each) if isinstance(each, list) else each
             for i, each in enumerate(documents)
-            if not isinstance(each, np.ndarray)
+            if isinstance(each, str | list)
         }
         # JSON can hold half a surrogate pair, which tokenizers refuse.
         texts = {i: text.encode(errors="replace").decode() for i, text in texts.items()}
@@ -76,6 +88,42 @@ class Vocabulary:
             opened = len(row) and row[0] == self.opener and not self.stands_alone(document)
             rows.append(row[1:] if opened else row)
         return rows
+
+    def rows(self, document: Document, ids: np.ndarray, length: int) -> list[np.ndarray]:
+        """Of a document by itself, without padding."""
+        opener = [] if self.stands_alone(document) else [self.padding]
+        starts = range(0, len(ids) or 1, room := length - len(opener))
+        return [np.concatenate([opener, ids[start : start + room]]).astype(np.int64) for start in starts]
+
+    def contexts(self, documents: Sequence[Any], length: int) -> Iterator[Iterable[np.ndarray]]:
+        """The `rows` of each."""
+        return (self.rows(*pair, length) for pair in zip(documents, self.encode(documents), strict=True))
+
+    def check_context(self, length: int) -> None:
+        if length > self.longest:
+            raise InputError(f"--context {length} is above the model's limit, {self.longest}")
+
+    def prepare(self, tokens: Tensor) -> None:
+        """These rows are about to be read."""
+
+    def batches(self, tokens: Tensor, size: int) -> Iterator[tuple[Tensor, slice]]:
+        """Indices of the parts that the model is to read at once."""
+        return by_length(tokens, self.padding, size)
+
+    def inputs(self, tokens: Tensor) -> dict[str, Any]:
+        """The model's arguments for a batch."""
+        return {"input_ids": token_ids(tokens)}
+
+    def positions(self, tokens: Tensor) -> int:
+        """How many the model has for each row of a batch."""
+        return tokens.shape[1]
+
+    def without_damaged(self, tokens: Tensor) -> tuple[Tensor, int]:
+        """Of ids that have been read, those of damaged files no longer count. With the number of those."""
+        return tokens, 0
+
+    def probe(self, model: Any) -> Tensor:
+        return probe_tokens(model)
 
     def check_same(self, name: str, data: str) -> None:
         """That ids from the named tokenizer mean to the model what they meant to it."""

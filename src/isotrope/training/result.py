@@ -25,6 +25,7 @@ _COLUMNS = {
     "l0": ("L0", ".1f"),
     "dead_share": ("Dead share", ".2%"),
     "ce_loss_score": ("CE loss score", ".4f"),
+    "output_explained_variance": ("Final output explained", ".4f"),
 }
 
 
@@ -58,6 +59,9 @@ class TrainResult:
         ce_text = f"skipped: {scores['ce_skipped']}" if ce is None else f"{ce:.4f}"
         if (rise := scores.get("ce_loss_increase")) is not None:
             ce_text += f", a rise in loss of {rise:.3f} nats"
+        in_model = f"  CE loss score       {ce_text}"
+        if (output := scores.get("output_explained_variance")) is not None:
+            in_model = f"  final output        {output:.4f} of its variance is left with the SAE in place"
         repeats = f", each activation up to {self.tokens['passes']} times" if "passes" in self.tokens else ""
         return "\n".join(
             [
@@ -65,7 +69,7 @@ class TrainResult:
                 f"  explained variance  {scores['explained_variance']:.4f}",
                 f"  L0                  {scores['l0']:.1f}",
                 f"  dead share          {scores['dead_share']:.2%}",
-                f"  CE loss score       {ce_text}",
+                in_model,
                 *([_table(scores["parts"])] if "parts" in scores else []),
                 f"Trained on {self.tokens['trained_on']:,} tokens{repeats}"
                 + (f", in {passes} passes over the data." if passes > 1 else "."),
@@ -100,7 +104,8 @@ class LayerResults(TrainResult, Mapping[Any, TrainResult]):
 
     def __str__(self) -> str:
         table = _table({each.folder.name: each.scores for each in self.values()})
-        skipped = {each["ce_skipped"] for each in self.scores.values() if each["ce_loss_score"] is None}
+        unscored = (each for each in self.scores.values() if "output_explained_variance" not in each)
+        skipped = {each["ce_skipped"] for each in unscored if each["ce_loss_score"] is None}
         return "\n".join(
             [
                 f"Saved in {self.folder}. On held-out tokens:",

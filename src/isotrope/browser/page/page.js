@@ -3,7 +3,7 @@
 
 const PAGE = 200;
 const SHOWN_TOKENS = 5;
-const [RATE, PEAK, FIRES_ON, PROMOTES] = [0, 1, 2, 3];
+const [RATE, PEAK, FIRES_ON, PROMOTES, FILES] = [0, 1, 2, 3, 4];
 // The list's whole state is in the address, so that Back and a reload restore it. `row` has the focus.
 const FIRST_VIEW = { sae: 0, group: 0, query: "", column: "Latent", direction: 1, limit: PAGE, row: -1 };
 let view = { ...FIRST_VIEW };
@@ -16,6 +16,7 @@ const byId = (id) => document.getElementById(id);
 const visible = (text) => text.replace(/\r?\n/g, "↵").replace(/\t/g, "⇥").replace(/[\0-\x1f]/g, "·").replace(/ {4,}/g, (run) => `␣×${run.length}`);
 const asToken = (text) => visible(text).replace(/^ +$/, (run) => "␣".repeat(run.length)).replace(/(.)\1{11,}/gu, (run, one) => `${one}×${[...run].length}`);
 const percent = (rate) => (rate ? `${Number((100 * rate).toPrecision(2))}%` : "never");
+const shade = (share) => `rgba(240, 130, 20, ${0.12 + 0.75 * share})`;
 const folded = (text) => text.trim().toLowerCase() || text;
 function make(tag, properties, ...children) {
   const element = Object.assign(document.createElement(tag), properties);
@@ -26,6 +27,8 @@ function make(tag, properties, ...children) {
 const quiet = (text) => make("span", { className: "quiet" }, text);
 const tokens = (words) => make("span", {}, ...words.map((word) => make("span", { className: "token" }, asToken(word))));
 const link = (sae, latent) => make("a", { href: `#${sae}/${latent}` }, String(latent));
+
+const firesOn = (row) => (index.media?.grid ? thumbnails(row[FILES]) : tokens(row[FIRES_ON].slice(0, SHOWN_TOKENS)));
 
 function say(message) {
   Object.assign(byId("message"), { textContent: message, hidden: !message });
@@ -76,8 +79,8 @@ function columns() {
     Largest: { key: (i) => latents[i][PEAK], cell: (i) => String(latents[i][PEAK]), first: -1 },
     ...(match && { "Match cosine": { key: (i) => match[i][1], cell: (i) => match[i][1].toFixed(2), first: -1 } }),
     ...(labels && labelColumns),
-    "Fires on": words(FIRES_ON),
-    Promotes: words(PROMOTES),
+    "Fires on": { ...words(FIRES_ON), cell: (i) => firesOn(latents[i]) },
+    ...(index.promotes && { Promotes: words(PROMOTES) }),
   };
 }
 
@@ -143,7 +146,7 @@ function context([texts, values], peak) {
   const shaded = texts.map((text, i) => {
     if (!values[i]) return visible(text);
     const span = make("span", { title: String(values[i]) }, visible(text));
-    span.style.background = `rgba(240, 130, 20, ${0.12 + (0.75 * values[i]) / peak})`;
+    span.style.background = shade(values[i] / peak);
     return span;
   });
   return make("div", { className: "context" }, quiet(String(Math.max(...values))), make("span", { className: "text" }, ...shaded));
@@ -163,9 +166,10 @@ async function panel(sae, latent, remark) {
   const { name, latents, labels, judge } = index.saes[sae];
   const details = await detailsOf(sae, latent);
   const part = (title, children) => (children.length ? [make("h3", {}, title), ...children] : []);
-  const contexts = (list) => list.map((each) => context(each, latents[latent][PEAK]));
+  const contexts = (list) => (index.media ? examples(list, latents[latent][PEAK]) : list.map((each) => context(each, latents[latent][PEAK])));
+  const kind = !index.media ? "contexts" : index.media.grid ? "images" : "clips";
   const neighbour = ([other, cosine]) =>
-    make("div", { className: "neighbour" }, link(sae, other), quiet(cosine.toFixed(2)), tokens(latents[other][FIRES_ON].slice(0, SHOWN_TOKENS)));
+    make("div", { className: "neighbour" }, link(sae, other), quiet(cosine.toFixed(2)), firesOn(latents[other]));
   const rate = latents[latent][RATE];
   const label = ([text, score]) => [
     make("div", { className: "label" }, text),
@@ -175,13 +179,13 @@ async function panel(sae, latent, remark) {
     "article",
     {},
     make("h2", { tabIndex: -1 }, `${name}: latent `, link(sae, latent)),
-    quiet(`${rate ? `Fires on ${percent(rate)} of tokens` : "Never fired on this text"}. ${remark}`),
+    quiet(`${rate ? `Fires on ${percent(rate)} of tokens` : "Never fired on this data"}. ${remark}`),
     ...part(`Label, written by the model ${judge}`, labels?.[latent] ? label(labels[latent]) : []),
     ...part("Activations", rate ? histogram(details) : []),
     ...part("Promotes", details.promotes.length ? [tokens(details.promotes)] : []),
     ...part("Suppresses", details.suppresses.length ? [tokens(details.suppresses)] : []),
-    ...part("Top contexts", contexts(details.top)),
-    ...part("Sampled contexts", contexts(details.sampled)),
+    ...part(`Top ${kind}`, contexts(details.top)),
+    ...part(`Sampled ${kind}`, contexts(details.sampled)),
     ...part("Nearest latents, by decoder cosine", details.nearest.map(neighbour)),
   );
 }

@@ -111,6 +111,4 @@ def _size(model: str, revision: str | None) -> tuple[int, int]:
     files = ModelFiles(model, revision)
     # By the config's type, since the weights may not have been fetched yet.
     itemsize = (files.stated_dtype or torch.float32).itemsize
-    return files.config.get_text_config().hidden_size, itemsize * sum(
-        each.numel() for each in files.skeleton.parameters()
-    )
+    return files.hidden_size, itemsize * sum(each.numel() for each in files.skeleton.parameters())

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from isotrope.activations.from_model import open_model_and_text
+from isotrope.activations.from_model import documents_of, open_model_and_text
 from isotrope.commands.collect import collect_layers
 from isotrope.commands.evaluate import Evaluator, load_tasks
 from isotrope.commands.train import train_configs
@@ -24,7 +24,6 @@ from isotrope.study.plan import Plan, PlannedRun
 from isotrope.study.results import RunResult
 from isotrope.tensor_files import read_tensors
 from isotrope.text.contexts import Packed
-from isotrope.text.documents import Documents
 from isotrope.text.held_out import DOCUMENT_KEYS, TrainedOn, read_document_keys
 from isotrope.training.run import RECORD, Diverged
 from isotrope.world import alone, world
@@ -40,7 +39,7 @@ class Runner:
         own_text = "data" in plan.scoring.model_fields_set
         settings = plan.scoring.chosen({"cache", "cache_gb", "data", "tasks", *Runtime.model_fields})
         tasks = fingerprint(file for task in find_tasks(plan.scoring.tasks) for file, _ in files_of(task))
-        text = Documents(plan.scoring.data, split=plan.scoring.split).identity() if own_text else None
+        text = documents_of(plan.scoring).identity() if own_text else None
         # Scores of an earlier format version were computed otherwise, and cannot stand beside today's.
         self._key = digest(stamped({"of": [settings, "saebench" in plan.scoring.tasks, tasks, text]}))[:8]
 

@@ -1,0 +1,1 @@
+"""Images and sounds, as rows of ids that pass through the same pipeline as text."""

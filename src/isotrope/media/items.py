@@ -1,0 +1,104 @@
+"""Images or recordings from folders, tables or a streamed Hub data set."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from isotrope.errors import InputError, explained
+from isotrope.fingerprints import fingerprint
+from isotrope.media.item import COLUMNS, SUFFIXES, Item, from_file, is_media, item_of
+from isotrope.paths import files_under, find_files, matching, note_left_out
+from isotrope.storage import digest
+from isotrope.text.documents import Documents
+from isotrope.text.folders import data_files
+from isotrope.text.tables import READERS, Row, kind_of, read_rows
+
+SPLIT_FOLDERS = "train", "test", "val", "valid", "validation", "dev"
+# Reading a million files, only to know them again, could take longer than the job.
+HASHED_FILES = 1024
+
+
+def media_under(names: Sequence[str]) -> Iterator[Path]:
+    for match in itertools.chain.from_iterable(map(matching, names)):
+        yield from filter(is_media, files_under(match) if match.is_dir() else [match])
+
+
+def cell_item(row: Row, columns: Sequence[str], name: str, folder: Path | None) -> Item | None:
+    cells = (cell for column in columns if (cell := row.get(column)) is not None)
+    cell = next((cell for cell in cells if not isinstance(cell, str) or cell.strip()), None)
+    return None if cell is None else item_of(cell, name, folder)
+
+
+class Items(Documents):
+    """`reads` says which files of a folder are meant. Where there are none, its tables are."""
+
+    def __init__(self, data: Sequence[str], column: str | None, split: str, reads: str | None) -> None:
+        self.reads = reads or " or ".join(SUFFIXES)
+        self._suffixes = SUFFIXES.get(reads or "") or tuple(itertools.chain(*SUFFIXES.values()))
+        super().__init__(data, column, split, COLUMNS)
+
+    def _is_item(self, path: Path) -> bool:
+        return path.suffix.lower() in self._suffixes
+
+    def _find(self, names: list[str]) -> list[Path]:
+        found = media_under(names)
+        if (first := next(found, None)) is None:
+            files = data_files(names, self.split, self.columns, f"{self.reads} or tables of them")
+            if others := [file for file in files if kind_of(file) not in READERS]:
+                raise InputError(f"the model reads {self.reads}, and {others[0]} holds none")
+            return files
+        files = find_files(names, self._is_item, self.reads, self._of_split)
+        if not (own := list(filter(self._is_item, files))):
+            raise InputError(f"the model reads {self.reads}, and {first} holds none")
+        note_left_out([file for file in files if not self._is_item(file)], f"as no {self.reads}")
+        return own
+
+    def _of_split(self, folder: Path) -> list[Path] | None:
+        splits = {each.name.lower(): each for each in folder.iterdir() if each.name.lower() in SPLIT_FOLDERS}
+        if self.split not in splits or len(splits) < 2:
+            return None
+        own = splits.pop(self.split)
+        note_left_out(sorted(splits.values()), f"as not of the split {self.split}")
+        return list(files_under(own))
+
+    @property
+    def short_name(self) -> str:
+        if self.files and is_media(self.files[0]):
+            return f"{len(self.files):,} {self.reads}"
+        return super().short_name
+
+    def identity(self) -> Any:
+        if not self.files or not is_media(self.files[0]):
+            return super().identity()
+        files = [file for file in self.files if file.is_file()]
+        sizes, sample = [file.stat().st_size for file in files], files[:: len(files) // HASHED_FILES + 1]
+        return {"content": digest([sizes, fingerprint(sample, 2**30)])}
+
+    def _undecoded(self, stream: Any) -> Any:
+        return stream.decode(False) if stream.features else stream
+
+    def _read(self, path: Path, longest: int) -> Iterator[Any]:
+        if is_media(path):
+            yield from_file(path)
+        else:
+            yield from self._cells(read_rows(path, self.columns), path)
+
+    def _cells(self, rows: Iterable[Row], source: object) -> Iterator[Any]:
+        # A data set on the Hub has no say in which local files are read.
+        folder = source.parent if isinstance(source, Path) else None
+        for number, row in enumerate(rows if folder else map(self._fetched, rows), 1):
+            if item := cell_item(row, self.columns, f"row {number} of {Path(str(source)).name}", folder):
+                yield item
+
+    def _fetched(self, row: Row) -> Row:
+        """Data sets that are folders of files give the address of each."""
+        from datasets.utils.file_utils import xopen
+
+        for cell in (cell for column in self.columns if isinstance(cell := row.get(column), dict)):
+            if cell.get("bytes") is None and (path := cell.get("path") or "").split("::")[-1].startswith(
+                "hf://"
+            ):
+                with explained(f"streaming {self.name} failed", Exception), xopen(path, "rb") as file:
+                    cell["bytes"] = file.read()
+        return row
