@@ -63,13 +63,28 @@ def _dinov2(_folder):
     return transformers.Dinov2WithRegistersModel(config), _cropping()
 
 
+def _dinov3(_folder):
+    return transformers.DINOv3ViTModel(
+        transformers.DINOv3ViTConfig(**VISION, num_register_tokens=1)
+    ), _cropping()
+
+
+def _beit(_folder):
+    return transformers.BeitModel(
+        transformers.BeitConfig(**VISION, use_relative_position_bias=True)
+    ), _cropping()
+
+
 def _vit(_folder):
     model = transformers.ViTForImageClassification(transformers.ViTConfig(**VISION))
     return model, transformers.ViTImageProcessor(size={"height": 16, "width": 16})
 
 
 _WHISPER = {"layers": 3, "attention_heads": 2, "ffn_dim": 32}
-MAKERS = {each.__name__[1:]: each for each in (_dinov2, _vit, _clip, _whisper, _wav2vec2, _bert, _esm)}
+MAKERS = {
+    each.__name__[1:]: each
+    for each in (_dinov2, _dinov3, _beit, _vit, _clip, _whisper, _wav2vec2, _bert, _esm)
+}
 
 
 def model(folder, family):

@@ -17,7 +17,7 @@ from isotrope.activations.model_parts import blocks_path
 from isotrope.errors import InputError
 from isotrope.text.pieces import key_of
 
-LEADING = {"dinov2": 3, "vit": 1, "clip": 1}
+LEADING = {"dinov2": 3, "dinov3": 2, "beit": 1, "vit": 1, "clip": 1}
 
 
 def stock(folder, family):
@@ -203,6 +203,27 @@ def test_a_profiles_examples_are_the_items_own(family, run_on, data_for):
         assert np.allclose(found.latents.toarray()[own, profiles.rates.argmax()], context.values, atol=1e-3)
 
 
+def test_images_that_were_trained_on_are_known_at_any_token_type(run_on, data_for):
+    options = {"data": data_for("dinov2"), "metrics": "core", "quiet": True}
+    (scores,) = isotrope.evaluate(run_on("dinov2").sae, **options, token_type="class", transfer=True)
+    assert scores.about["core_tokens"]["kept"] == 24
+
+
+def test_a_study_compares_whitening_on_images(options_for, tmp_path):
+    model, _, data, _ = options_for("dinov2").values()
+    (tmp_path / "study.toml").write_text(f"""
+        source = [{{ model = "{model}", layer = 1 }}]
+        store = {{ tokens = 3000 }}
+        train = {{ data = "{data}", width = 64, k = 4, tokens = 6400, batch_size = 64 }}
+        compare = {{ whitening = ["none", "pca"] }}
+        eval = {{ tasks = "{data}", metrics = ["core", "sparse_probing"] }}
+    """)
+    isotrope.run_study(tmp_path / "study.toml", out=tmp_path / "study", quiet=True)
+    report = (tmp_path / "study/report.md").read_text()
+    assert "Final output explained" in report
+    assert "Sparse probing" in report
+
+
 def test_contrast_of_two_sets_of_images(run_on):
     red, blue = ([tiny_encoders.image(seed, tint) for seed in range(20)] for tint in (0, 2))
     assert isotrope.contrast(run_on("dinov2").sae, red, blue)[0].p < 0.01
@@ -222,7 +243,9 @@ def test_refusals_name_their_cause(options_for, run_on, data_for, corpus, source
         "no effect on images": lambda: train("vit", context=8),
         "predicts the next token": lambda: train("bert", closing_tokens=1000),
         "give --data a folder": lambda: isotrope.evaluate(sae, quiet=True),
-        "a task holds text": lambda: isotrope.evaluate(sae, tasks=task_file, metrics="tpp", quiet=True),
+        "no 'image' column; it has: text": lambda: isotrope.evaluate(
+            sae, tasks=task_file, metrics="tpp", quiet=True
+        ),
         "there is no file": lambda: isotrope.encode(sae, "a cat"),
         "uint8": lambda: isotrope.encode(sae, np.zeros((8, 8, 3))),
         "no sample rate": lambda: isotrope.encode(run_on("whisper").sae, np.zeros(800)),

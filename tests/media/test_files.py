@@ -1,6 +1,7 @@
 """Images, recordings, proteins and arrays as people have them."""
 
 import io
+import itertools
 import shutil
 
 import datasets
@@ -8,6 +9,7 @@ import numpy as np
 import pyarrow
 import pytest
 import soundfile
+import tiny
 import tiny_encoders
 import torch
 from helpers import SMALL
@@ -21,7 +23,8 @@ import isotrope
 from isotrope.activations.arrays import in_memory, on_disk
 from isotrope.activations.from_arrays import ArraySource
 from isotrope.activations.from_iterables import IterableSource
-from isotrope.config import TrainConfig
+from isotrope.commands.evaluate import load_tasks
+from isotrope.config import EvalConfig, TrainConfig
 from isotrope.errors import InputError
 from isotrope.media import images, sounds
 from isotrope.media.item import from_file
@@ -30,7 +33,7 @@ from isotrope.text.tables import read_rows
 
 def pixels(image, path, **options):
     image.save(path, **options)
-    return np.asarray(images.decoded(from_file(path)))
+    return np.asarray(images.decoded(from_file(path, path.parent)))
 
 
 def test_images_come_upright_and_in_colour(tmp_path):
@@ -52,7 +55,7 @@ def test_images_come_upright_and_in_colour(tmp_path):
 def test_stereo_at_any_rate_is_the_same_sound(name, rate, tmp_path):
     wave = tiny_encoders.sound(0, 2.5, rate=rate)
     soundfile.write(tmp_path / name, np.stack([1.5 * wave, 0.5 * wave], 1), rate)
-    found = sounds.decoded(from_file(tmp_path / name), 16_000, 8000, 16_000)
+    found = sounds.decoded(from_file(tmp_path / name, tmp_path), 16_000, 8000, 16_000)
     assert np.abs(found - tiny_encoders.sound(0, 2.5)[16_000:24_000])[200:-200].mean() < 0.03
 
 
@@ -74,15 +77,20 @@ def test_damaged_files_are_named_counted_and_left_out(family, options_for, tmp_p
     options = options_for(family) | {"tokens": "1M", "max_norm_ratio": float("inf")}
     data = shutil.copytree(options["data"], tmp_path / "data")
     sample = next(data.rglob("*.*"))
-    for name, content in {"empty": b"", "page": b"<html>", "cut": sample.read_bytes()[:42]}.items():
+    for name, content in {
+        "empty": b"",
+        "empty too": b"",
+        "page": b"<html>",
+        "cut": sample.read_bytes()[:42],
+    }.items():
         (data / f"{name}{sample.suffix.upper()}").write_bytes(content)
     (data / f"link{sample.suffix}").symlink_to(tmp_path / "gone")
     (data / "notes.txt").write_text("not data")
     store = isotrope.collect(**options | {"data": data}, out=tmp_path / "store")
-    assert "4 items could not be read" in str(store)
-    assert not any(name.startswith("data/") for name, _ in store.items().values())
+    assert "5 items could not be read" in str(store)
+    assert all("/" in name for name, _ in store.items().values())
     notes = capfd.readouterr().err
-    assert all(f"data/{name}." in notes for name in ("empty", "page", "cut", "link"))
+    assert all(f"read: {name}." in notes for name in ("empty", "empty too", "page", "cut", "link"))
 
 
 def test_data_that_is_all_damaged_is_an_error(options_for, tmp_path):
@@ -107,6 +115,7 @@ def test_tables_and_streams_hold_the_same_items_as_their_folder(options_for, tmp
         return {*next(store.shards())[1].documents.tolist(), *store.held_out_documents()[0].tolist()}
 
     assert len(expected := documents()) == 240
+    shutil.copy(files[0], tmp_path / "saved")
     for data in tmp_path / "all.parquet", tmp_path / "saved", "owner/photos":
         assert documents(data=data) == expected
     assert documents(data=tmp_path / "paths.csv", text_column="photo") == expected
@@ -118,6 +127,25 @@ def test_a_folders_test_split_is_not_trained_on(options_for, tmp_path):
         shutil.copytree(options["data"] / tint, tmp_path / "data" / split)
     store = isotrope.collect(**options | {"data": tmp_path / "data"}, tokens="1M", out=tmp_path / "store")
     assert {name.split("/")[0] for name, _ in store.items().values()} == {"Train"}
+
+
+@pytest.mark.parametrize(("splits", "tested"), [([""], 16), (["train", "Test"], 80)])
+def test_a_task_is_a_folder_for_each_class(splits, tested, tmp_path):
+    for number, (split, label, _) in enumerate(itertools.product(splits, ("train", "tram"), range(80))):
+        (folder := tmp_path / split / label).mkdir(parents=True, exist_ok=True)
+        tiny_encoders.image(number).save(folder / f"{number}.png")
+    (tmp_path / "counts.csv").write_text("class,count\ntrain,80")
+    (task,) = load_tasks(EvalConfig(tasks=tmp_path), of_media=True)
+    assert {name: len(group["test"]) for name, group in task.classes.items()} == {
+        "train": tested,
+        "tram": tested,
+    }
+
+
+def test_a_text_model_reads_the_text_beside_images(task_rows, tmp_path):
+    tiny_encoders.image(0).save(tmp_path / "a.png")
+    tiny.write_rows(tmp_path / "task.jsonl", [row | {"image": "a.png"} for row in task_rows])
+    assert {type(text) for text in load_tasks(EvalConfig(tasks=tmp_path))[0].texts} == {str}
 
 
 def test_every_form_of_an_image_encodes_alike_and_a_damaged_one_keeps_its_place(run_on, tmp_path):

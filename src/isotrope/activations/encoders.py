@@ -36,7 +36,7 @@ def encoder_of(model: Any) -> Any:
     """The part that is read: without a head, a decoder or a tower for text. A causal model is read whole."""
     if kind_of_model(model.config) == CAUSAL:
         return model
-    model = model.base_model
+    model = model if type(model).__name__.endswith("Model") else model.base_model
     return model.get_encoder() if model.config.is_encoder_decoder else getattr(model, "vision_model", model)
 
 
@@ -74,5 +74,7 @@ def probe_inputs(model: Any) -> dict[str, Tensor]:
 def positions_of(encoder: Any, shape: tuple[int, ...]) -> int:
     """For pixels of this shape, from a copy without weights."""
     with torch.device("meta"):
-        output = type(encoder)(copy.deepcopy(encoder.config)).eval()(pixel_values=torch.empty(shape))[0]
+        weightless = type(encoder)(copy.deepcopy(encoder.config)).eval()
+    # Not on that default device, since some models keep what they make for later passes.
+    output = weightless(pixel_values=torch.empty(shape, device="meta"))[0]
     return output.shape[1] if output.ndim == 3 else 0

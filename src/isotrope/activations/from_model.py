@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from isotrope.activations.calibration import calibrate
-from isotrope.activations.encoders import CAUSAL, MASKED, kind_of_model
+from isotrope.activations.encoders import kind_of_model
 from isotrope.activations.hooked_model import HookedModel
 from isotrope.activations.joint_model import hooked_at, model_files
 from isotrope.activations.mixed_precision import PRECISIONS, Precision, reduced_precisions
@@ -51,20 +51,17 @@ HELD_OUT_SHARE = 0.25
 Options = TypeVar("Options", bound=SourceOptions)
 
 
-def documents_of(options: ModelOptions, files: ModelFiles | None = None) -> Documents:
-    """The model says whether a folder's text or its images are meant. Asking it takes seconds."""
+def documents_of(options: ModelOptions, kind: str | None = None) -> Documents:
+    """The model's kind says whether a folder's text or its images are meant. Looking it up takes seconds."""
     if getattr(options, "data_version", None) == 1:
         return DocumentsV1(options.data, options.text_column, options.split)
-    kind = files and files.kind
-    if kind in SUFFIXES and not options.changed("data"):
+    if not kind and options.model and any(media_under(options.data)):
+        kind = kind_of_model(config_of(options.model, options.revision))
+    if kind not in SUFFIXES:
+        return Documents(options.data, options.text_column, options.split)
+    if not options.changed("data"):
         raise InputError(f"the model reads {kind}; give --data a folder or a data set of them")
-    if not kind and any(media_under(options.data)):
-        kind = options.model and kind_of_model(config_of(options.model, options.revision))
-        if kind not in (CAUSAL, MASKED):
-            return Items(options.data, options.text_column, options.split, kind)
-    if kind in SUFFIXES:
-        return Items(options.data, options.text_column, options.split, kind)
-    return Documents(options.data, options.text_column, options.split)
+    return Items(options.data, options.text_column, options.split, kind)
 
 
 def text_identity(options: ModelOptions) -> dict[str, Any]:
@@ -95,7 +92,7 @@ def contexts_of(
     length, for_chats = (given or min(default, files.longest) for default in defaults)
     kind = ContextsV1 if getattr(options, "data_version", None) == 1 else Contexts
     kind = ItemContexts if files.kind in SUFFIXES else kind
-    documents = documents or documents_of(options, files)
+    documents = documents or documents_of(options, files.kind)
     return kind(documents, files.vocabulary, length, held_out_tokens, options.seed, for_chats)
 
 
@@ -143,7 +140,7 @@ def open_model_and_text(options: SourceOptions) -> tuple[HookedModel, Contexts]:
     files, *_ = models = model_files(
         options.model, options.revision, chat, options.second, options.token_type
     )
-    documents = documents_of(options, files)
+    documents = documents_of(options, files.kind)
     if options.data_version == 1:
         files.vocabulary = VocabularyV1(files.tokenizer, files.vocabulary.size, files.config)
     device = use_device(options.device)

@@ -94,6 +94,10 @@ class ModelFiles:
         self.depth = len(self.skeleton.get_submodule(self.blocks))
         if self.token_type and self.kind != IMAGES:
             raise InputError(f"--token-type is for images, which {self.name} does not read")
+        if not self.name and not processor and self.kind != CAUSAL:
+            raise InputError(
+                f"this model has no name, so give {'tokenizer' if self.kind == MASKED else 'processor'}="
+            )
         if self.kind in (CAUSAL, MASKED):
             self.tokenizer = processor or (self._tokenizer() if self.name else None)
             return
@@ -118,7 +122,7 @@ class ModelFiles:
             f"reading {self.kind} needs pip install '.[{extra}]' in isotrope's folder", ImportError
         ):
             module = import_module(f"isotrope.media.{self.kind}")
-        with explained(f"cannot load the processor of '{self.name}'", Exception), _hushed():
+        with explained(f"cannot prepare {self.kind} for '{self.name}'", Exception), _hushed():
             if self.kind == SOUNDS:
                 processor = processor or transformers.AutoFeatureExtractor.from_pretrained(
                     self.name, **self._options

@@ -75,7 +75,7 @@ class Examples:
         keys, asked = firings.latents * len(ids) + firings.tokens, latents[:, None] * len(ids) + window
         found = torch.searchsorted(keys, asked).clamp_max(len(keys) - 1)
         self.priority[latents, slots] = priority[new]
-        self.tokens[latents, slots] = torch.where(inside, ids[window] % 2**31, -1).int()
+        self.tokens[latents, slots] = torch.where(inside, ids[window].long() % 2**31, -1).int()
         self.values[latents, slots] = firings.values[found] * (inside & (keys[found] == asked))
         self.ids[latents, slots], self.documents[latents, slots] = ids[strongest].long(), documents[strongest]
         self.positions[latents, slots] = positions[strongest].long()

@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -84,7 +85,7 @@ def checked_texts(texts: Any) -> Iterator[Document]:
 
 def checked_items(items: Any) -> Iterator[Item]:
     """One image or recording, or any iterable of them."""
-    is_pair = isinstance(items, tuple) and len(items) == 2 and isinstance(items[1], int)
+    is_pair = isinstance(items, tuple) and len(items) == 2 and isinstance(items[1], Real)
     is_one = isinstance(items, str | bytes | Mapping) or (getattr(items, "ndim", 4) < 4) or is_pair
     for number, item in enumerate([items] if is_one or not isinstance(items, Iterable) else items):
         if isinstance(item, str | os.PathLike) and not expanded(item).is_file():

@@ -29,7 +29,8 @@ class MediaFiles:
         return {"grid": medium.grid} if self._is_images else {"frameSeconds": medium.stride / medium.rate}
 
     def _name(self, item: Item) -> str:
-        return f"{key_of(item):x}.{'jpg' if self._is_images else 'flac'}"
+        # Chromium fails to seek in some FLAC files, and older Safaris play no Ogg.
+        return f"{key_of(item):x}.{'jpg' if self._is_images else 'wav'}"
 
     def write(self, folder: Path) -> None:
         def write_one(item: Item) -> None:

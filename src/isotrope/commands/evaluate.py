@@ -27,6 +27,8 @@ from isotrope.evaluation.stored import score_stored
 from isotrope.evaluation.target import EvalTarget, check_compatible, target_of
 from isotrope.evaluation.task_files import find_tasks, read_task
 from isotrope.evaluation.tasks import EVERYTHING, Task
+from isotrope.media.item import SUFFIXES
+from isotrope.media.items import media_under
 from isotrope.paths import cache_folder
 from isotrope.progress import note
 from isotrope.reports.scores import Evaluation
@@ -82,9 +84,15 @@ class Evaluator:
         self.config, self._contexts, self._tasks, self._activations = config, contexts, tasks, activations
         self._trained_on, self._device = trained_on or TrainedOn([]), use_device(config.device)
         self._context: EvalContext | None = None
+        self._loaded_tasks: dict[bool, list[Task]] = {}
         self._comes_again = tasks is not None
         self._reads_text = activations is None and not config.activations
-        if of_tokens(config.metrics) and contexts is None and self._reads_text:
+        if (
+            of_tokens(config.metrics)
+            and contexts is None
+            and self._reads_text
+            and not any(media_under(config.data))
+        ):
             # A missing file should show before any long work.
             documents_of(config)
 
@@ -139,9 +147,11 @@ class Evaluator:
             if not of_tokens(config.metrics):
                 raise InputError(f"the model reads {context.vocabulary.reads}; give --tasks some with labels")
             return []
-        if self._tasks is None:
-            self._tasks = load_tasks(config, may_fail)
-        return self._tasks
+        if self._tasks is not None:
+            return self._tasks
+        if (of_media := context.hooked.files.kind in SUFFIXES) not in self._loaded_tasks:
+            self._loaded_tasks[of_media] = load_tasks(config, of_media, may_fail)
+        return self._loaded_tasks[of_media]
 
     def _plan(self, context: EvalContext, tasks: list[Task], first_group: list[SAE], saes: int) -> None:
         budget = Budget.of(context, tasks)
@@ -165,18 +175,18 @@ class Evaluator:
         return old
 
 
-def load_tasks(config: EvalConfig, may_fail: bool = False) -> list[Task]:
+def load_tasks(config: EvalConfig, of_media: bool = False, may_fail: bool = False) -> list[Task]:
     """`may_fail` is for those from the Hub. A fault in the user's own files is always an error."""
     if not (metrics := set(config.metrics) & set(TASK_METRICS)):
         return []
-    files = find_tasks(config.tasks)
+    files = find_tasks(config.tasks, of_media)
     stems = [file.name.split(".")[0] for file in files]
     names = [stem if stems.count(stem) == 1 else str(file) for stem, file in zip(stems, files, strict=True)]
     tasks = [
-        read_task(file, name, config.texts_per_class, config.context, config.seed)
+        read_task(file, name, config.texts_per_class, config.context, config.seed, of_media)
         for file, name in zip(files, names, strict=True)
     ]
-    if "saebench" in config.tasks:
+    if "saebench" in config.tasks and not of_media:
         folder = (config.cache or cache_folder()) / TEXT
         tasks += saebench_tasks(metrics, config.texts_per_class, folder, config.quiet)
     if not may_fail and (failed := [task for task in tasks if EVERYTHING in task.skipped]):

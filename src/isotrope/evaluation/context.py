@@ -97,7 +97,7 @@ class EvalContext:
 
     @cached_property
     def _documents(self) -> Documents:
-        return documents_of(self.config, self.hooked.files)
+        return documents_of(self.config, self.hooked.files.kind)
 
     def notes(self, sae: SAE) -> Iterator[str]:
         """On the text of the core figures."""

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from isotrope.errors import InputError
+from isotrope.evaluation.media_tasks import media_files_of, media_tasks_in
 from isotrope.evaluation.tasks import Keys, Pair, Task
 from isotrope.media.item import COLUMNS, from_file, is_media
-from isotrope.media.items import SPLIT_FOLDERS, cell_item
-from isotrope.paths import ABOUT_THE_DATA, files_under, find_files, note_left_out
+from isotrope.media.items import cell_item
+from isotrope.paths import ABOUT_THE_DATA, find_files, note_left_out
 from isotrope.text.documents import SAMPLE
 from isotrope.text.folders import saved_splits, without_descriptions
 from isotrope.text.tables import READERS, Row, kind_of, read_rows
@@ -31,7 +32,7 @@ Sample = dict[Cell, list[str]]
 Cells = dict[tuple[str, str], tuple[list[str], list[str]]]
 
 
-def find_tasks(names: Sequence[str]) -> list[Path]:
+def find_tasks(names: Sequence[str], of_media: bool = False) -> list[Path]:
     """Tables, folders that `datasets` wrote, and folders of a folder for each class. Each is one task."""
     names = [
         str(SAMPLE.with_name("tasks")) if name == "sample" and not Path(name).exists() else name
@@ -41,26 +42,9 @@ def find_tasks(names: Sequence[str]) -> list[Path]:
         [name for name in names if name != "saebench"],
         lambda path: path.is_dir() or (kind_of(path) in READERS and not ABOUT_THE_DATA.fullmatch(path.name)),
         "task files",
-        _tasks_in,
+        lambda folder: [folder] if saved_splits(folder) else media_tasks_in(folder) if of_media else None,
     )
-    return without_descriptions(found, ["text", *COLUMNS])
-
-
-def _tasks_in(folder: Path) -> list[Path] | None:
-    """Where images or sounds lie beside tables, the tables hold their labels."""
-    if saved_splits(folder):
-        return [folder]
-    if not any(map(is_media, files := list(files_under(folder)))):
-        return None
-    tables = [file for file in files if kind_of(file) in READERS and not ABOUT_THE_DATA.fullmatch(file.name)]
-    if len(tables) > 1 and all(_split_folder(file, folder) for file in tables):
-        return [folder]
-    return [file for file in files if not is_media(file)] if tables else [folder]
-
-
-def _split_folder(file: Path, task: Path) -> str:
-    top = file.relative_to(task).parts[0].lower()
-    return top if top in SPLIT_FOLDERS else ""
+    return without_descriptions(found, COLUMNS if of_media else ["text"])
 
 
 def _role(split: str) -> str | None:
@@ -74,11 +58,7 @@ def _role(split: str) -> str | None:
 def files_of(task: Path) -> list[tuple[Path, str]]:
     """With the split that each stands for, if the task has several."""
     if (splits := saved_splits(task) if task.is_dir() else {"": [task]}) is None:
-        files = list(files_under(task))
-        tables = [
-            file for file in files if kind_of(file) in READERS and not ABOUT_THE_DATA.fullmatch(file.name)
-        ]
-        return [(file, _split_folder(file, task)) for file in tables or filter(is_media, files)]
+        return media_files_of(task)
     known = {name: files for name, files in splits.items() if _role(_label(name)) is not None} or splits
     note_left_out(
         [file for name in splits.keys() - known for file in splits[name]], "as neither train nor test"
@@ -86,8 +66,8 @@ def files_of(task: Path) -> list[tuple[Path, str]]:
     return [(file, name if len(known) > 1 else "") for name, files in known.items() for file in files]
 
 
-def read_task(path: Path, name: str, per_class: int, context: int, seed: int) -> Task:
-    rows = _Rows(path, context * CHARACTERS_PER_TOKEN)
+def read_task(path: Path, name: str, per_class: int, context: int, seed: int, of_media: bool = False) -> Task:
+    rows = _Rows(path, context * CHARACTERS_PER_TOKEN, of_media)
     sample = rows.labelled(_sample(rows, per_class, seed))
     skipped = {"rows": f"{rows.unlabelled:,} have no label"} if rows.unlabelled else {}
 
@@ -177,8 +157,8 @@ def _label(value: Any) -> str:
 class _Rows:
     """A task's labelled texts."""
 
-    def __init__(self, path: Path, longest: int) -> None:
-        self.path, self.longest = path, longest
+    def __init__(self, path: Path, longest: int, of_media: bool) -> None:
+        self.path, self.longest, self.of_media = path, longest, of_media
         self.counts = Counter[str]()  # of each label
 
     @property
@@ -212,13 +192,12 @@ class _Rows:
 
     def _rows(self, file: Path, split: str) -> Iterable[Row]:
         if not is_media(file):
-            return read_rows(file, ["text", *COLUMNS])
+            return read_rows(file, COLUMNS if self.of_media else ["text"])
         folders = file.relative_to(self.path).parts[bool(split) : -1]
-        return [{"image": from_file(file), "label": folders[0] if folders else None}]
+        return [{"image": from_file(file, self.path), "label": folders[0] if folders else None}]
 
     def _content(self, row: Row, name: str, folder: Path) -> Any:
-        """A text, an image or a recording. Beside one of the latter, a text is its caption."""
-        if "text" not in row or row.keys() & COLUMNS[:4] or is_media(Path(str(row.get("file_name")))):
+        if self.of_media:
             return cell_item(row, COLUMNS, name, folder)
         if not isinstance(text := row["text"], str) and _label(text):
             raise InputError(f"{name} has a text that is not a string")

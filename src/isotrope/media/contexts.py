@@ -10,7 +10,7 @@ from isotrope.errors import InputError
 from isotrope.media.item import SOUNDS
 from isotrope.media.medium import Medium
 from isotrope.text.contexts import BUFFERED_CHARACTERS, Contexts, Packed
-from isotrope.text.pieces import Piece, whole
+from isotrope.text.pieces import Piece, key_of, whole
 
 # The shuffle buffer holds no more items than this, and no more of their bytes than this.
 BUFFERED_ITEMS, BUFFERED_BYTES = 4096, 2**30
@@ -30,7 +30,8 @@ class ItemContexts(Contexts):
 
     def _pieces(self, parts: Callable[[Piece], list[Piece]], rng: np.random.Generator) -> Iterator[Piece]:
         def cut(item: Any) -> Iterator[Piece]:
-            for part in parts(whole(self.vocabulary.measured(item))):
+            # Its key must not depend on how one model measures it.
+            for part in parts(whole(self.vocabulary.measured(item))._replace(document=key_of(item))):
                 windows = self.vocabulary.windows(part.content, self.length)  # type: ignore[arg-type]
                 yield from (part._replace(content=window) for window in windows)
 
@@ -48,7 +49,8 @@ class ItemContexts(Contexts):
         medium, given = self.vocabulary, list(rows)
         rows = list(itertools.compress(given, medium.usable(given)))
         self.damaged = len(given) - len(rows)
-        if not rows and medium.damaged:
-            raise InputError(f"cannot read the {medium.reads}, such as {next(iter(medium.damaged.values()))}")
+        if not rows and medium.causes:
+            name, cause = next(iter(medium.causes.items()))
+            raise InputError(f"cannot read the {medium.reads}, such as {name}: {cause}")
         packed = super()._stacked(rows)
         return packed._replace(items=tuple(medium.items(packed.tokens)))

@@ -24,7 +24,9 @@ class FedPositions:
         self._filled, self._steps = torch.ones(1), 1  # of each recording's input, and of all
 
     def remember(self, _encoder: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        if self._kind != IMAGES:
+        if (mask := keywords.get("attention_mask")) is not None:
+            self._filled, self._steps = mask.sum(1).cpu(), mask.shape[1]
+        elif self._kind != IMAGES:
             x: Any = args[0] if args else keywords.get("input_features", keywords.get("input_values"))
             # Padding is the same from the end of the sound on, but for the reach of a spectrogram's window.
             differs, self._steps = (

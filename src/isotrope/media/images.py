@@ -34,11 +34,11 @@ def decoded(item: Item) -> Image.Image:
 
 def _plain(image: Image.Image) -> Image.Image:
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):
+    if image.mode in ("I", "F"):
+        raise ValueError("its pixels are 32-bit numbers, whose range is unknown")
+    if image.mode.startswith("I;16"):
         # Pillow would clip 16 bits to 8.
-        image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
-    if image.mode == "F":
-        raise ValueError("its pixels are floats, whose range is unknown")
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

@@ -3,7 +3,9 @@
 import hashlib
 import io
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -72,14 +74,15 @@ class Item:
         return io.BytesIO(self.source) if isinstance(self.source, bytes) else self.source
 
 
-def from_file(path: Path) -> Item:
-    name = "/".join(path.absolute().parts[-2:])
-    try:
-        with path.open("rb") as file:
+def from_file(path: Path, root: Path) -> Item:
+    """It is named by its path from `root`. No name tells where the data lies."""
+    path, root = path.absolute(), root.absolute()
+    name = path.relative_to(root).as_posix() if path.is_relative_to(root) else "/".join(path.parts[-2:])
+    with suppress(OSError), path.open("rb") as file:
+        if file.peek(1):
             return Item(path, name, hashlib.file_digest(file, xxh3_64).intdigest())  # type: ignore[arg-type,attr-defined]
-    except OSError:
-        # Decoding will name the cause.
-        return Item(path, name, xxh3_64(os.fsencode(name)).intdigest())
+    # Decoding will name the cause.
+    return Item(path, name, xxh3_64(os.fsencode(name)).intdigest())
 
 
 def item_of(value: Any, name: str, folder: Path | None = Path()) -> Item:
@@ -89,13 +92,14 @@ def item_of(value: Any, name: str, folder: Path | None = Path()) -> Item:
             return value
         case {"bytes": bytes(content)}:
             return item_of(content, Path(value.get("path") or name).name)
-        case {"array": samples, "sampling_rate": int(rate)} | tuple((samples, int(rate))):
-            return _in_memory(Samples(samples := _array(samples), rate), name, samples, rate)
+        case {"array": samples, "sampling_rate": Real() as rate} | tuple((samples, Real() as rate)):
+            given = Samples(_array(samples), round(float(rate)))
+            return _in_memory(given, name, *given)
         case {"path": str(path)} if folder:
             return item_of(path, name, folder)
         case str() | os.PathLike() if folder:
             # Tables made on Windows have its separators.
-            return from_file(folder / expanded(os.fspath(value).strip().replace("\\", "/")))
+            return from_file(folder / expanded(os.fspath(value).strip().replace("\\", "/")), folder)
         case bytes():
             return Item(value, name, xxh3_64(value).intdigest(), held_bytes=len(value))
         case np.ndarray() | Tensor():

@@ -1,7 +1,10 @@
 """Images or recordings from folders, tables or a streamed Hub data set."""
 
 import itertools
+import os
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +22,20 @@ SPLIT_FOLDERS = "train", "test", "val", "valid", "validation", "dev"
 HASHED_FILES = 1024
 
 
-def media_under(names: Sequence[str]) -> Iterator[Path]:
+def _files(names: Sequence[str]) -> Iterator[Path]:
     for match in itertools.chain.from_iterable(map(matching, names)):
-        yield from filter(is_media, files_under(match) if match.is_dir() else [match])
+        yield from files_under(match) if match.is_dir() else [match]
+
+
+def media_under(names: Sequence[str]) -> Iterator[Path]:
+    return filter(is_media, _files(names))
+
+
+def has_items(path: Path, columns: Sequence[str] = COLUMNS) -> bool:
+    """Whether it is a table with a column of images or sounds, or of their paths."""
+    with suppress(InputError):
+        return kind_of(path) in READERS and any(read_rows(path, columns))
+    return False
 
 
 def cell_item(row: Row, columns: Sequence[str], name: str, folder: Path | None) -> Item | None:
@@ -33,17 +47,18 @@ def cell_item(row: Row, columns: Sequence[str], name: str, folder: Path | None) 
 class Items(Documents):
     """`reads` says which files of a folder are meant. Where there are none, its tables are."""
 
-    def __init__(self, data: Sequence[str], column: str | None, split: str, reads: str | None) -> None:
-        self.reads = reads or " or ".join(SUFFIXES)
-        self._suffixes = SUFFIXES.get(reads or "") or tuple(itertools.chain(*SUFFIXES.values()))
+    def __init__(self, data: Sequence[str], column: str | None, split: str, reads: str) -> None:
+        self.reads = reads
         super().__init__(data, column, split, COLUMNS)
 
     def _is_item(self, path: Path) -> bool:
-        return path.suffix.lower() in self._suffixes
+        return path.suffix.lower() in SUFFIXES[self.reads]
 
     def _find(self, names: list[str]) -> list[Path]:
-        found = media_under(names)
-        if (first := next(found, None)) is None:
+        first = next(media_under(names), None)
+        # Beside tables that can hold the items themselves, a picture is only a preview.
+        packed = (file for file in _files(names) if kind_of(file) in (".parquet", ".arrow"))
+        if first is None or any(has_items(file, self.columns) for file in packed):
             files = data_files(names, self.split, self.columns, f"{self.reads} or tables of them")
             if others := [file for file in files if kind_of(file) not in READERS]:
                 raise InputError(f"the model reads {self.reads}, and {others[0]} holds none")
@@ -75,12 +90,18 @@ class Items(Documents):
         sizes, sample = [file.stat().st_size for file in files], files[:: len(files) // HASHED_FILES + 1]
         return {"content": digest([sizes, fingerprint(sample, 2**30)])}
 
+    @cached_property
+    def _root(self) -> Path:
+        """Names keep at least one folder, which is often a label."""
+        folders = {file.absolute().parent for file in self.files}
+        return Path(os.path.commonpath(folders)) if len(folders) > 1 else folders.pop().parent
+
     def _undecoded(self, stream: Any) -> Any:
         return stream.decode(False) if stream.features else stream
 
     def _read(self, path: Path, longest: int) -> Iterator[Any]:
         if is_media(path):
-            yield from_file(path)
+            yield from_file(path, self._root)
         else:
             yield from self._cells(read_rows(path, self.columns), path)
 

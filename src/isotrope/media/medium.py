@@ -42,7 +42,7 @@ class Medium(Vocabulary):
     def __init__(self, processor: Any) -> None:
         self.processor, self.tokenizer, self.chats = processor, None, Chats(None, ChatOptions())
         self.size, self.opener, self.special, self.padding = 1, None, [], -1
-        self.damaged: dict[int, str] = {}  # by id, the name and the cause
+        self.damaged, self.causes = set[int](), dict[str, str]()  # their ids, and by name why
         self._kept: dict[int, Item] = {}
         self._recent, self._recent_bytes = OrderedDict[int, Item](), 0
         self._decoded, self._lock = OrderedDict[int, Future[Tensor | None]](), threading.RLock()
@@ -122,11 +122,12 @@ class Medium(Vocabulary):
         except (InputError, MemoryError):
             raise
         except Exception as error:  # Decoders raise all kinds.
-            message = f"{item.name}: {cause_of(error)}"
+            cause = cause_of(error)
         with self._lock:
-            is_new, self.damaged[key_of(item)] = message not in self.damaged.values(), message
-        if is_new and len(self.damaged) <= MOST_NAMED:
-            note(f"Left out, as it cannot be read: {message}")
+            self.damaged.add(key_of(item))
+            if item.name not in self.causes and len(self.causes) < MOST_NAMED:
+                self.causes[item.name] = cause
+                note(f"Left out, as it cannot be read: {item.name}: {cause}")
         return None
 
     def prepare(self, tokens: Tensor) -> None:

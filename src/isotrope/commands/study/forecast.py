@@ -9,6 +9,7 @@ import torch
 
 from isotrope.activations.models import ModelFiles
 from isotrope.commands.evaluate import load_tasks
+from isotrope.commands.study.runner import media_of
 from isotrope.config import CollectConfig, EvalConfig, TrainConfig
 from isotrope.errors import InputError
 from isotrope.evaluation.metrics import TASK_METRICS
@@ -48,7 +49,11 @@ class Forecast:
 
 
 def forecast(plan: Plan) -> Forecast:
-    scored = 0 if all(run.options.synthetic for run in plan.runs) else _scored_tokens(plan.scoring)
+    scored = (
+        0
+        if all(run.options.synthetic for run in plan.runs)
+        else _scored_tokens(plan.scoring, bool(media_of(plan)))
+    )
     # Which rate wins a tuning is not known yet, so any one stands for it.
     runs = {run.name if run.trial else (run.pair, run.condition): run for run in plan.runs}.values()
     return Forecast(
@@ -90,10 +95,10 @@ def _jobs(run: PlannedRun, scored_tokens: int, cache_gb: float) -> Iterator[Job]
     )
 
 
-def _scored_tokens(scoring: EvalConfig) -> int:
+def _scored_tokens(scoring: EvalConfig, of_media: bool) -> int:
     """At most: as if every text filled its context."""
     own = load_tasks(
-        EvalConfig.of(scoring, {"tasks": [name for name in scoring.tasks if name != "saebench"]})
+        EvalConfig.of(scoring, {"tasks": [name for name in scoring.tasks if name != "saebench"]}), of_media
     )
     from_hub = "saebench" in scoring.tasks and not TASK_METRICS.keys().isdisjoint(scoring.metrics)
     hub = from_hub * SAEBENCH_TOKENS_PER_TEXT_PER_CLASS * scoring.texts_per_class

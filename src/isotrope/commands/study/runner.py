@@ -4,11 +4,14 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
+from isotrope.activations.encoders import CAUSAL, kind_of_model
 from isotrope.activations.from_model import documents_of, open_model_and_text
+from isotrope.activations.models import config_of
 from isotrope.commands.collect import collect_layers
 from isotrope.commands.evaluate import Evaluator, load_tasks
 from isotrope.commands.train import train_configs
@@ -18,6 +21,7 @@ from isotrope.evaluation.task_files import files_of, find_tasks
 from isotrope.evaluation.tasks import Task
 from isotrope.fingerprints import fingerprint
 from isotrope.formats.saelens import WHITENER
+from isotrope.media.item import SUFFIXES
 from isotrope.progress import note
 from isotrope.storage import check_version, digest, read_json, stamped, write_json
 from isotrope.study.plan import Plan, PlannedRun
@@ -29,6 +33,15 @@ from isotrope.training.run import RECORD, Diverged
 from isotrope.world import alone, world
 
 
+def media_of(plan: Plan) -> str | None:
+    """Images or sounds, if that is what its models read. A model that cannot be had fails its runs later."""
+    for model, revision in dict.fromkeys((run.options.model, run.options.revision) for run in plan.runs):
+        with suppress(InputError):
+            if model:
+                return kind if (kind := kind_of_model(config_of(model, revision))) in SUFFIXES else None
+    return None
+
+
 class Runner:
     def __init__(self, plan: Plan, out: Path) -> None:
         self.plan, self.out = plan, out
@@ -38,8 +51,10 @@ class Runner:
         self._trials: dict[str, dict[float, float | None]] = {}
         own_text = "data" in plan.scoring.model_fields_set
         settings = plan.scoring.chosen({"cache", "cache_gb", "data", "tasks", *Runtime.model_fields})
-        tasks = fingerprint(file for task in find_tasks(plan.scoring.tasks) for file, _ in files_of(task))
-        text = documents_of(plan.scoring).identity() if own_text else None
+        self._media = media_of(plan)
+        found = find_tasks(plan.scoring.tasks, bool(self._media))
+        tasks = fingerprint(file for task in found for file, _ in files_of(task) if file.exists())
+        text = documents_of(plan.scoring, self._media or CAUSAL).identity() if own_text else None
         # Scores of an earlier format version were computed otherwise, and cannot stand beside today's.
         self._key = digest(stamped({"of": [settings, "saebench" in plan.scoring.tasks, tasks, text]}))[:8]
 
@@ -51,7 +66,7 @@ class Runner:
         unscored = any(
             not self._scores_path(run, None).exists() for run in self.plan.runs if not run.options.synthetic
         )
-        tasks = load_tasks(self.scoring) if unscored else []
+        tasks = load_tasks(self.scoring, bool(self._media)) if unscored else []
         distinct = [list({run.name: run for run in runs}.values()) for runs in layers.values()]
         passes: dict[str, list[PlannedRun]] = {}
         for run in itertools.chain(*distinct):
