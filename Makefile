@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# sae-bench needs NumPy 1, which has no build for today's Python.
+PEER_PYTHON ?= python3.11
 BIN := .venv/bin
 
 .PHONY: demo test test-gpu lint peers
@@ -26,7 +28,7 @@ lint: .venv/installed
 peers: .peers/trainers/installed .peers/saebench/installed
 
 .peers/%/installed: benchmarks/peers/%.txt
-	$(PYTHON) -m venv $(@D)
+	$(PEER_PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --requirement $<
 	# Its pins conflict with SAELens's, and its trainers need none of them.
 	$(if $(filter trainers,$*),$(@D)/bin/python -m pip install --quiet --no-deps dictionary-learning==0.1.0)

@@ -8,14 +8,13 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
 
 from isotrope.errors import InputError
 
-Result = TypeVar("Result")
 # A process that dies is noticed at once, but a machine that vanishes only by a timeout.
 TENSOR_PATIENCE = timedelta(minutes=20)
 # The others wait for a small message while one scores or writes.
@@ -85,14 +84,14 @@ class World:
             distributed.recv(whole[self.share(count, rank)], rank)
         return whole
 
-    def gather(self, value: Result) -> list[Result]:
+    def gather[Result](self, value: Result) -> list[Result]:
         """Every rank's value. This never waits for a GPU."""
         values = [value] * self.size
         if self.size > 1:
             distributed.all_gather_object(values, value, _messages())
         return values
 
-    def each(self, action: Callable[[], Result]) -> list[Result]:
+    def each[Result](self, action: Callable[[], Result]) -> list[Result]:
         """Every rank's result. Bad input on one rank is raised on all, which keeps them in step."""
         if self.size == 1:
             return [action()]
@@ -108,7 +107,7 @@ class World:
                 raise outcome
         return outcomes
 
-    def by_leader(self, action: Callable[[], Result]) -> Result:
+    def by_leader[Result](self, action: Callable[[], Result]) -> Result:
         return self.each(lambda: action() if self.leads else None)[0]  # type: ignore[return-value]
 
 

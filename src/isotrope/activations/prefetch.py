@@ -5,12 +5,9 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import cache, partial
-from typing import TypeVar
 
 import torch
 from torch import Tensor
-
-Item = TypeVar("Item", bound=tuple)
 
 
 @cache
@@ -19,7 +16,7 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device, priority=-1)
 
 
-def prefetched(items: Iterator[Item], depth: int, device: torch.device) -> Iterator[Item]:
+def prefetched[Item: tuple](items: Iterator[Item], depth: int, device: torch.device) -> Iterator[Item]:
     """Keeps up to `depth` items ready. On CUDA they are made on a stream of their own."""
     if not depth:
         yield from items

@@ -1,17 +1,14 @@
 """An SAE's parameters in whitened space, or something of their shapes."""
 
 from dataclasses import dataclass
-from typing import Generic, TypeVar
 
 from torch import Tensor
 
 from isotrope.kernels import RowGradient
 
-Matrix = TypeVar("Matrix", Tensor, RowGradient)
-
 
 @dataclass
-class Parameters(Generic[Matrix]):
+class Parameters[Matrix: (Tensor, RowGradient)]:
     encoder: Matrix  # [width, d_in]
     decoder: Matrix  # [width, d_out]
     small: dict[str, Tensor]  # b_enc, b_dec, any skip [d_out, d_in], and the architecture's own

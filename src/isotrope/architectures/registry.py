@@ -2,18 +2,16 @@
 
 import difflib
 import re
-from typing import TypeVar
 
 from isotrope.architectures.base import Architecture
 from isotrope.config import SaeOptions, flag
 from isotrope.errors import InputError
 
 ARCHITECTURES: dict[str, type[Architecture]] = {}
-Registered = TypeVar("Registered", bound=type[Architecture])
 _SPARSITY_OPTIONS = {"k": ("k", "l0"), "l1": ("l1", "l0"), "l0": ("l0",)}
 
 
-def register(architecture: Registered) -> Registered:
+def register[Registered: type[Architecture]](architecture: Registered) -> Registered:
     """A class decorator that makes an architecture known to every command, under its `name`."""
     name = vars(architecture).get("name")
     if not isinstance(name, str) or not re.fullmatch(r"[a-z0-9_-]+", name):

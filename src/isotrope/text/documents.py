@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from huggingface_hub import hf_hub_download
@@ -19,8 +19,6 @@ from isotrope.text.folders import data_files, is_data
 from isotrope.text.pieces import CHARACTERS_PER_TOKEN, Document
 from isotrope.text.shuffling import interleaved
 from isotrope.text.tables import READERS, Row, is_table, kind_of, open_text, read_rows, with_column
-
-Item = TypeVar("Item")
 
 SAMPLE = Path(__file__).parents[1] / "sample" / "text.jsonl.gz"
 COLUMNS = ("text", "input_ids", "tokens", "messages")
@@ -70,15 +68,15 @@ class Documents:
                 records = [Path(hf_hub_download(repository, "sae_lens.json", repo_type="dataset"))]
         return {str(name) for path in records if (name := read_json(path).get("tokenizer_name"))}
 
-    def read(
+    def read[Part](
         self,
         rng: np.random.Generator,
-        cut: Callable[[Document], Iterable[Item]],
+        cut: Callable[[Document], Iterable[Part]],
         longest: int = LONGEST_DOCUMENT,
-    ) -> Iterator[Item]:
+    ) -> Iterator[Part]:
         """One pass, with files in random order: what `cut` makes of each document."""
 
-        def pieces(documents: Iterable[Document]) -> Iterator[Item]:
+        def pieces(documents: Iterable[Document]) -> Iterator[Part]:
             return itertools.chain.from_iterable(map(cut, documents))
 
         if self.on_hub:

@@ -2,14 +2,11 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
 
 import numpy as np
 
-Item = TypeVar("Item")
 
-
-def shuffled(
+def shuffled[Item](
     items: Iterable[Item], capacity: int, size: Callable[[Item], int], rng: np.random.Generator
 ) -> Iterator[Item]:
     """Draw at random from a buffer whose items' sizes add up to about `capacity`."""
@@ -26,7 +23,9 @@ def shuffled(
     yield from (buffer[i] for i in rng.permutation(len(buffer)))
 
 
-def interleaved(streams: Iterator[Iterator[Item]], at_once: int, rng: np.random.Generator) -> Iterator[Item]:
+def interleaved[Item](
+    streams: Iterator[Iterator[Item]], at_once: int, rng: np.random.Generator
+) -> Iterator[Item]:
     """Draw each item from a random one of `at_once` open streams."""
     running = list(itertools.islice(streams, at_once))
     while running:
