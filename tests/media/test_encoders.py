@@ -215,8 +215,8 @@ def test_a_study_compares_whitening_on_images(options_for, tmp_path):
         source = [{{ model = "{model}", layer = 1 }}]
         store = {{ tokens = 3000 }}
         train = {{ data = "{data}", width = 64, k = 4, tokens = 6400, batch_size = 64 }}
-        compare = {{ whitening = ["none", "pca"] }}
-        eval = {{ tasks = "{data}", metrics = ["core", "sparse_probing"] }}
+        compare = {{ recipe = ["default", "paper"] }}
+        eval = {{ data = "{data}", tasks = "{data}", metrics = ["core", "sparse_probing"] }}
     """)
     isotrope.run_study(tmp_path / "study.toml", out=tmp_path / "study", quiet=True)
     report = (tmp_path / "study/report.md").read_text()

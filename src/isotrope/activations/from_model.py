@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -47,8 +47,6 @@ CHUNK_TOKENS = 16_384
 JOINT_HELD_OUT_BYTES = 2**30
 # Of the memory, for the held-out activations of layers that are read together.
 HELD_OUT_SHARE = 0.25
-
-Options = TypeVar("Options", bound=SourceOptions)
 
 
 def documents_of(options: ModelOptions, kind: str | None = None) -> Documents:
@@ -96,7 +94,7 @@ def contexts_of(
     return kind(documents, files.vocabulary, length, held_out_tokens, options.seed, for_chats)
 
 
-def with_layers_listed(options: Options) -> Options:
+def with_layers_listed[Options: SourceOptions](options: Options) -> Options:
     """In the place of 'all'. Those of one dictionary come in the model's order."""
     if options.model and options.reads_every_layer:
         layers: Any = list(range(ModelFiles(options.model, options.revision).depth))
@@ -207,6 +205,7 @@ class ModelSource:
             chat_template=options.chat_template,
             roles=list(options.roles),
             reads=None if vocabulary.is_causal else vocabulary.reads,
+            median_norm=None if vocabulary.is_causal else self.calibration.median_norm,
             token_type=options.token_type,
             leading_tokens=vocabulary.leading_tokens,
         )

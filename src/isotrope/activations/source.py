@@ -45,6 +45,7 @@ class Provenance:
     synthetic: dict[str, Any] | None = None  # the options and seed of data with known features
     blocks: int | None = None  # how many the model has
     reads: str | None = None  # for an encoder: text, proteins, images or sounds
+    median_norm: float | None = None  # of an encoder's activations
     token_type: str | None = None  # as the option
     leading_tokens: int = 0  # the class and register tokens of an image
     second: dict[str, Any] | None = None  # the first four fields, for a crosscoder's second model

@@ -21,6 +21,7 @@ from isotrope.evaluation.held_out import in_groups
 from isotrope.evaluation.metrics import TASK_METRICS, check_metrics, of_tokens
 from isotrope.evaluation.recovery import is_synthetic, score_synthetic
 from isotrope.evaluation.references import Basis
+from isotrope.evaluation.sae_probes_tasks import is_sae_probes, sae_probes_tasks
 from isotrope.evaluation.saebench_tasks import saebench_tasks
 from isotrope.evaluation.scoring import Scores, references, score
 from isotrope.evaluation.stored import score_stored
@@ -186,6 +187,9 @@ def load_tasks(config: EvalConfig, of_media: bool = False, may_fail: bool = Fals
         read_task(file, name, config.texts_per_class, config.context, config.seed, of_media)
         for file, name in zip(files, names, strict=True)
     ]
+    if "sparse_probing" in metrics:
+        published = (task for name in filter(is_sae_probes, config.tasks) for task in sae_probes_tasks(name))
+        tasks += {task.name: task for task in published}.values()
     if "saebench" in config.tasks and not of_media:
         folder = (config.cache or cache_folder()) / TEXT
         tasks += saebench_tasks(metrics, config.texts_per_class, folder, config.quiet)

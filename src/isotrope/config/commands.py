@@ -46,9 +46,10 @@ class ScoringOptions(Config):
         "recovery",
     )
     """What to score, your own metrics too. core is explained variance, L0, CE and the like; recovery is for
-    synthetic data."""
+    synthetic data. absorption is scored only if it is named."""
     tasks: Names = ("saebench",)
     """Task files with text and label columns; 'saebench' is SAEBench's sets and 'sample' the bundled ones.
+    'sae-probes' and 'sae-probes-quick' are that package's.
     For images or sounds: tables of paths and labels, or folders that hold a folder for each class."""
     texts_per_class: Annotated[Count, Field(ge=25)] = 2500
     """The most texts used from each class of a task, a fifth of them for testing."""

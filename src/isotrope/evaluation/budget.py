@@ -1,5 +1,6 @@
 """What scoring will cost in time and disk, known before it starts."""
 
+import itertools
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -11,13 +12,14 @@ from torch.nn.utils.rnn import pad_sequence
 
 from isotrope.evaluation.context import EvalContext
 from isotrope.evaluation.metrics import of_tokens
+from isotrope.evaluation.sae_probes_tasks import LastTokenTask
 from isotrope.evaluation.tasks import Task
 from isotrope.media.medium import Medium
 from isotrope.sae import SAE
 
 
 class Budget(NamedTuple):
-    tokens: int  # that each SAE encodes
+    tokens: int
     unread: int  # those that are not in the cache
     core_bytes: int  # of those
     task_bytes: int
@@ -27,12 +29,13 @@ class Budget(NamedTuple):
     @classmethod
     def of(cls, context: EvalContext, tasks: Sequence[Task]) -> "Budget":
         core = context.core_texts if of_tokens(context.config.metrics) else []
-        texts = [
-            core,
-            *(context.texts_of(task) for task in tasks if task.metrics & {*context.config.metrics}),
-        ]
+        tasks = [task for task in tasks if task.metrics & {*context.config.metrics}]
+        texts = [core, *map(context.texts_of, tasks), *(each.prompts for each in context.word_prompts)]
+        last_only = itertools.chain(
+            [False], (isinstance(each, LastTokenTask) for each in tasks), itertools.repeat(True)
+        )
         context.cache.room.measure()
-        unread, sizes = zip(*map(context.cache.missing, texts), strict=True)
+        unread, sizes = zip(*map(context.cache.missing, texts, last_only), strict=True)
         tokens = sum(len(text) for each in texts for text in each)
         return cls(
             tokens,

@@ -36,44 +36,59 @@ class ActivationCache:
     ) -> None:
         self.folder, self.room, self.hooked, self.coding, self.quiet = folder, room, hooked, coding, quiet
 
-    def missing(self, texts: Sequence[np.ndarray]) -> tuple[int, int]:
-        """The tokens that the model has to read, and their bytes. What is here already is kept."""
-        sizes = []
+    def missing(self, texts: Sequence[np.ndarray], last_only: bool = False) -> tuple[int, int]:
+        """The tokens that the model has to read, and the bytes to keep. What is here already is kept."""
+        tokens, size = 0, 0
         for group in _groups(texts, self.hooked.layout.sources):
-            if (path := self._path(own := [texts[i] for i in group])).exists():
+            if (path := self._path(own := [texts[i] for i in group], last_only)).exists():
                 self.room.use(path)
             else:
-                sizes.append(sum(map(len, own)))
-        return sum(sizes), sum(map(self._bytes, sizes))
+                tokens += (count := sum(map(len, own)))
+                size += self._bytes(len(own) if last_only else count)
+        return tokens, size
 
-    def shards(self, texts: Sequence[np.ndarray], title: str, keep: bool = True) -> Iterator[Shard]:
+    def shards(
+        self, texts: Sequence[np.ndarray], title: str, keep: bool = True, last_only: bool = False
+    ) -> Iterator[Shard]:
         """Texts come by length, so that batches need next to no padding. Equal lengths keep their order."""
-        done, quiet = 0, self.quiet or not self.missing(texts)[0]
+        done, quiet = 0, self.quiet or not self.missing(texts, last_only)[0]
         with Progress(f"read {title}", sum(map(len, texts)), quiet) as progress:
             for group in _groups(texts, self.hooked.layout.sources):
                 own = [texts[i] for i in group]
-                lengths, tokens = torch.tensor(list(map(len, own))), torch.from_numpy(np.concatenate(own))
-                parts = lengths, tokens, self._activations(own, keep)
+                shown = [each[-1:] for each in own] if last_only else own
+                lengths, tokens = torch.tensor(list(map(len, shown))), torch.from_numpy(np.concatenate(shown))
+                parts = lengths, tokens, self._activations(own, keep, last_only)
                 yield Shard(group, *(each.to(self.hooked.device) for each in parts))
-                progress.show(done := done + len(tokens))
+                progress.show(done := done + sum(map(len, own)))
 
-    def _path(self, texts: list[np.ndarray]) -> Path:
+    def last_tokens(self, texts: Sequence[np.ndarray], title: str) -> tuple[Tensor, np.ndarray]:
+        """Each text's last activation, and whether it counts. They take little room, so all are kept."""
+        shards = list(self.shards(texts, title, last_only=True))
+        order = torch.from_numpy(np.argsort(np.concatenate([shard.texts for shard in shards])))
+        x, tokens = (
+            torch.cat([each.x for each in shards])[order],
+            torch.cat([each.tokens for each in shards])[order],
+        )
+        return x, self.hooked.kept(x, tokens)[0].cpu().numpy()
+
+    def _path(self, texts: list[np.ndarray], last_only: bool) -> Path:
         key = hashlib.sha256(np.concatenate([list(map(len, texts)), *texts]).data)
-        return self.folder / f"{key.hexdigest()[:24]}.safetensors"
+        return self.folder / f"{key.hexdigest()[:24]}{'-last' * last_only}.safetensors"
 
     def _bytes(self, tokens: int) -> int:
         """With a byte a row for checksums, and the header."""
         return tokens * (self.coding.row_bytes(self.hooked.layout.columns) + 1) + 1024
 
-    def _activations(self, texts: list[np.ndarray], keep: bool) -> Tensor:
-        if is_damaged := (path := self._path(texts)).exists():
+    def _activations(self, texts: list[np.ndarray], keep: bool, last_only: bool) -> Tensor:
+        if is_damaged := (path := self._path(texts, last_only)).exists():
             try:
                 array = on_disk(path)
                 return array.read(0, array.shape[0])
             except InputError as error:
                 note(f"{error}. It is made again.")
         self.hooked.files.vocabulary.prepare(torch.tensor([text[:1].tolist() for text in texts]))
-        x = torch.cat(list(self._run(list(map(torch.from_numpy, texts)))))
+        rows = self._run(list(map(torch.from_numpy, texts)))
+        x = torch.cat([each[-1:].clone() if last_only else each for each in rows])
         if is_damaged or (keep and self.room.take(self._bytes(len(x)))):
             with explained(f"cannot create {self.folder}", OSError):
                 self.folder.mkdir(parents=True, exist_ok=True)

@@ -17,9 +17,11 @@ from isotrope.config import EvalConfig
 from isotrope.errors import InputError
 from isotrope.evaluation.cache import ActivationCache, Shard
 from isotrope.evaluation.cache_room import TEXT, CacheRoom
+from isotrope.evaluation.first_letters import FirstLetters, Words, word_prompts
 from isotrope.evaluation.model_loss import Scored
 from isotrope.evaluation.pooling import PooledLatents, pool
 from isotrope.evaluation.prepared import PreparedTask
+from isotrope.evaluation.sae_probes_tasks import LastTokenTask
 from isotrope.evaluation.target import EvalTarget, sample_contexts
 from isotrope.evaluation.tasks import Task
 from isotrope.formats.common import unrecorded_data, without_paths
@@ -36,6 +38,7 @@ from isotrope.text.pieces import CHARACTERS_PER_TOKEN, key_of
 
 # SAEBench's batch. Two of its figures depend on it.
 CONTEXTS_PER_BATCH = 16
+LAST_TOKEN_CONTEXT = 1024
 # Characters. Sizes are powers of two from here on, so that most settings share one fetch.
 LEAST_FETCHED, MOST_FETCHED = 2**22, 2**27
 
@@ -150,6 +153,9 @@ class EvalContext:
 
     def as_read(self, task: Task) -> Task:
         """Texts that are the same as far as the model reads them are one text."""
+        if task.name not in self._tasks and isinstance(task, LastTokenTask):
+            # Its rows stay as they are published.
+            self._tasks[task.name] = task, list(self._ends_of(task.texts))
         if task.name not in self._tasks:
             tokens = list(self._tokenised(task.texts))
             keys: list[Any] = (
@@ -178,6 +184,36 @@ class EvalContext:
         for start in range(0, len(texts), 1024):
             cut = [each[: 32 * (self.length - 1)] for each in texts[start : start + 1024]]
             yield from (next(iter(rows)) for rows in self.vocabulary.contexts(cut, self.length))
+
+    def _ends_of(self, texts: Sequence[str]) -> Iterator[np.ndarray]:
+        self.hooked.files.check_causal("sae-probes")
+        length = min(LAST_TOKEN_CONTEXT, self.vocabulary.longest)
+        for text, ids in zip(
+            texts, self.vocabulary.encode([text[-32 * length :] for text in texts]), strict=True
+        ):
+            yield self.vocabulary.rows(text, ids[1 - length :], length)[0]
+
+    @cached_property
+    def word_prompts(self) -> list[Words]:
+        """Empty where absorption is not asked for, or has no meaning."""
+        suits = self.vocabulary.is_causal and len(self.hooked.layout.spans) == 1
+        return (
+            word_prompts(self.vocabulary, self.config.seed)
+            if suits and "absorption" in self.config.metrics
+            else []
+        )
+
+    @cached_property
+    def first_letters(self) -> FirstLetters:
+        x, (train, test, again) = zip(
+            *(self.cache.last_tokens(each.prompts, "first letters") for each in self.word_prompts),
+            strict=True,
+        )
+        kept = train, test & again, test & again
+        letters = [words.letters[own] for words, own in zip(self.word_prompts, kept, strict=True)]
+        return FirstLetters.of(
+            [rows[own] for rows, own in zip(x, kept, strict=True)], letters, self.config.seed
+        )
 
     def texts_of(self, task: Task) -> list[np.ndarray]:
         return self._tasks[self.as_read(task).name][1]

@@ -1,7 +1,7 @@
 """Metrics by name: ours, and those that a user registers."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -27,7 +27,6 @@ class Encoded(NamedTuple):
 
 
 TokenMetric = Callable[[Encoded], Tensor]
-Registered = TypeVar("Registered", bound=TokenMetric)
 TOKEN_METRICS: dict[str, TokenMetric] = {}
 # Each gives figures for the task or for parts of it, by their names, or why a part has none.
 TASK_METRICS: dict[
@@ -37,10 +36,10 @@ TASK_METRICS: dict[
     "tpp": tpp,
     "scr": scr,
 }
-_OURS = "core", "recovery", *TASK_METRICS
+_OURS = "core", "recovery", "absorption", *TASK_METRICS
 
 
-def register_metric(metric: Registered) -> Registered:
+def register_metric[Registered: TokenMetric](metric: Registered) -> Registered:
     """A decorator for a function from `Encoded` to one number for each token.
 
     Under the function's name, `eval` and `study` then report its mean, with an interval.

@@ -91,10 +91,20 @@ def _mean_latents(sae: SAE, x: Tensor, owners: Tensor, counts: Tensor) -> sparse
     for rows, owner in zip(x.split(size), owners.split(size), strict=True):
         code = sae.encode(rows, sparse=True)
         _add(sums, owner[code.tokens()] * sae.width + code.latents, code.values)
-    means = SparseCode.from_dense(sums.view(len(counts), -1).div_(counts.clamp_min(1)[:, None]))
-    return sparse.csr_array(
-        tuple(each.cpu().numpy() for each in (means.values, means.latents, means.offsets)), means.shape
-    )
+    return _as_scipy(SparseCode.from_dense(sums.view(len(counts), -1).div_(counts.clamp_min(1)[:, None])))
+
+
+def unit_latents(sae: SAE, x: Tensor) -> sparse.csr_array:
+    """[rows, width], at the scale at which each raw-space decoder row has norm 1."""
+    code, norms = sae.encode(x.to(sae.device), sparse=True), sae.W_dec.detach().norm(dim=1)
+    latents = _as_scipy(code.with_values(code.values * code.per_entry(norms)))
+    latents.eliminate_zeros()
+    return latents
+
+
+def _as_scipy(code: SparseCode) -> sparse.csr_array:
+    parts = code.values, code.latents, code.offsets
+    return sparse.csr_array(tuple(each.cpu().numpy() for each in parts), code.shape)
 
 
 def _pooled_latents(sae: SAE, pooled: sparse.csr_array) -> PooledLatents:

@@ -9,17 +9,22 @@ from torch import Tensor
 
 from isotrope.activations.exclusion import TokenCounts
 from isotrope.errors import cause_of
+from isotrope.evaluation.absorption import absorption
 from isotrope.evaluation.context import EvalContext
 from isotrope.evaluation.intervals import Draws, Estimate, estimates, mean_of
 from isotrope.evaluation.metrics import TASK_METRICS, of_tokens
 from isotrope.evaluation.model_loss import model_loss
+from isotrope.evaluation.pooling import unit_latents
 from isotrope.evaluation.reconstruction import TokenFigures
 from isotrope.evaluation.references import Basis, untrained
+from isotrope.evaluation.sae_probes import sae_probes
+from isotrope.evaluation.sae_probes_tasks import LastTokenTask
 from isotrope.evaluation.target import sample_contexts
 from isotrope.evaluation.tasks import EVERYTHING, Task
 from isotrope.progress import note
 from isotrope.sae import SAE
 from isotrope.sae.normalisation import SCALING
+from isotrope.text.pieces import key_of
 from isotrope.whitening import Moments, Whitener
 
 
@@ -66,10 +71,23 @@ def score(
         if "recovery" in config.metrics and config.changed("metrics"):
             scores.skipped["recovery"] = "only synthetic data has known features"
     on_core = on_core if of_tokens(config.metrics) else None
-    if on_core and tasks:
+    if on_core and (tasks or "absorption" in config.metrics):
         on_core([scores for scores, sae in scored if isinstance(sae, SAE)])
+    for scores, sae in scored if "absorption" in config.metrics else ():
+        if isinstance(figures := _absorption(context, sae), str):
+            scores.skipped[f"absorption on {scores.name}"] = figures
+        else:
+            scores.metrics |= estimates(figures)
     _add_task_metrics(context, scored, map(context.as_read, tasks), skips_failures=bool(on_core))
     return [scores for scores, _ in scored]
+
+
+def _absorption(context: EvalContext, sae: SAE | Basis) -> dict[str, Draws] | str:
+    if not isinstance(sae, SAE) or sae.normalisation:
+        return "it needs latents that add up to the activation"
+    if not context.word_prompts:
+        return "it needs an SAE on one layer of a causal language model, with words in its vocabulary"
+    return absorption(sae, context.first_letters, context.config.seed)
 
 
 def _add_token_metrics(context: EvalContext, scored: list[tuple[Scores, SAE]]) -> None:
@@ -133,6 +151,9 @@ def _task_figures(
     if not (metrics := [name for name in TASK_METRICS if name in task.metrics & {*context.config.metrics}]):
         return
     note(f"Scoring on {task.name}.", context.config.quiet)
+    if isinstance(task, LastTokenTask):
+        yield from _last_token_figures(context, scored, task)
+        return
     prepared, pooled = context.pooled(task, [sae for _, sae in scored if isinstance(sae, SAE)])
     for scores, sae in scored:
         latents = pooled.pop(0) if isinstance(sae, SAE) else sae.pooled(prepared.residual)
@@ -141,6 +162,20 @@ def _task_figures(
                 yield scores, name, scores.name, "what a latent adds varies with each token's scale"
             else:
                 yield from ((scores, name, *each) for each in TASK_METRICS[name](prepared, latents))
+
+
+def _last_token_figures(
+    context: EvalContext, scored: list[tuple[Scores, SAE | Basis]], task: LastTokenTask
+) -> Iterator[tuple[Scores, str, str, dict[str, Draws]]]:
+    (x, kept), layout = context.cache.last_tokens(context.texts_of(task), task.name), context.hooked.layout
+    for scores, sae in scored:
+        if isinstance(sae, SAE):
+            latents = unit_latents(sae, layout.inputs(x))
+        else:
+            latents = sae.pooled(layout.targets(x).cpu().numpy()).pooled
+        rng = np.random.default_rng([context.config.seed, key_of(task.name)])
+        figures = sae_probes((latents * kept[:, None]).tocsr(), task.labels, task.training, rng)
+        yield scores, "sparse_probing", task.name, figures
 
 
 def references(context: EvalContext, like: SAE) -> dict[str, SAE | Basis]:

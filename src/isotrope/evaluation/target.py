@@ -110,7 +110,7 @@ class EvalTarget:
     def exclude_as_trained(self, hooked: HookedModel) -> None:
         if self.max_norm_ratio not in (None, math.inf):
             raise InputError(
-                "an encoder's limit on norms is set in training; here --max-norm-ratio can be only inf"
+                "for an encoder, --max-norm-ratio goes by the SAE's own record; here it can be only inf"
             )
         special = tuple(sorted(hooked.files.vocabulary.special))
         hooked.exclusion = Exclusion(special, None, self.norm_units).at_most(self.max_norm)
@@ -156,6 +156,10 @@ def target_of(sae: SAE, name: str, config: UseOptions) -> EvalTarget:
     own_type = ours["token_type"] or "patch"
     if config.token_type not in (None, own_type) and not config.transfer:
         raise InputError(f"{name} was trained on {own_type} tokens; add --transfer if others are meant")
+    if config.max_norm_ratio and ours.get("median_norm") and not config.transfer:
+        target = replace(
+            target, max_norm=config.max_norm_ratio * ours["median_norm"], max_norm_ratio=math.inf
+        )
     precision = ours["precision"] if not config.transfer else None
     units, token_type = tuple(ours.get("norm_units", ())), config.token_type or ours["token_type"]
     return replace(target, token_type=token_type, precision=precision, norm_units=units)

@@ -10,6 +10,7 @@ from typing import Any
 
 from isotrope.errors import InputError
 from isotrope.evaluation.media_tasks import media_files_of, media_tasks_in
+from isotrope.evaluation.sae_probes_tasks import is_sae_probes
 from isotrope.evaluation.tasks import Keys, Pair, Task
 from isotrope.media.item import COLUMNS, from_file, is_media
 from isotrope.media.items import cell_item
@@ -39,7 +40,7 @@ def find_tasks(names: Sequence[str], of_media: bool = False) -> list[Path]:
         for name in names
     ]
     found = find_files(
-        [name for name in names if name != "saebench"],
+        [name for name in names if name != "saebench" and not is_sae_probes(name)],
         lambda path: path.is_dir() or (kind_of(path) in READERS and not ABOUT_THE_DATA.fullmatch(path.name)),
         "task files",
         lambda folder: [folder] if saved_splits(folder) else media_tasks_in(folder) if of_media else None,

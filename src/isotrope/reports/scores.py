@@ -12,7 +12,7 @@ from isotrope.evaluation.tasks import EVERYTHING
 from isotrope.reports.text import aligned
 from isotrope.storage import stamped
 
-# The paper's five without their artefacts, the rise in loss, and those of encoders and known features.
+# First the paper's five, in the forms that have no artefacts, with the rise in loss.
 HEADLINES = {
     "ce_loss_score": "CE loss score",
     "ce_loss_increase": "Rise in loss, nats",
@@ -20,11 +20,16 @@ HEADLINES = {
     "sae_top_1_test_accuracy_scale_free": "Sparse probing, top 1",
     "scr_metric_threshold_20_corrected": "SCR, top 20",
     "tpp_threshold_20_total_metric_corrected": "TPP, top 20",
+    "sae_probes_top_1_test_accuracy": "sae-probes, top 1",
+    "mean_absorption_fraction_score": "Absorption",
     "output_explained_variance": "Final output explained",
     "decoder_cosine": "Decoder cosine",
     "firing_f1": "Firing F1",
 }
 _FURTHER = {
+    "sae_probes_top_5_test_accuracy": "sae-probes, top 5",
+    "mean_full_absorption_score": "Full absorption",
+    "mean_num_split_features": "Latents for each first letter",
     "output_cosine": "Final output, cosine",
     "class_token_cosine": "Final class token, cosine",
     "decoder_cosine_unmixed": "Decoder cosine, unmixed",
@@ -57,6 +62,14 @@ MEANINGS = {
     "tpp_threshold_20_total_metric_corrected": (
         "Higher",
         "Targeted probe perturbation: how much more ablating 20 latents hurts one class's probe than others.",
+    ),
+    "sae_probes_top_1_test_accuracy": (
+        "Higher",
+        "How well the best single latent at a text's last token solves the tasks of sae-probes.",
+    ),
+    "mean_absorption_fraction_score": (
+        "Lower",
+        "How much of a word's first letter is carried by other latents than that letter's own.",
     ),
     "output_explained_variance": (
         "Higher",
@@ -100,7 +113,7 @@ class Evaluation(list[Scores]):
             each["low"] is None for scores in self for key, each in scores.metrics.items() if key in LABELS
         ):
             notes[0] += " A figure has none where it rests on too few documents, test texts or probe seeds."
-        if any(scores.tasks for scores in self):
+        if any(scores.metrics.keys() & [*AS_IN_SAEBENCH][1:] for scores in self):
             notes.append(ARTEFACTS)
         notes += dict.fromkeys(note for scores in self for note in scores.notes)
         notes += _skipped(self)

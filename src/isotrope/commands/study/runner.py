@@ -17,6 +17,7 @@ from isotrope.commands.evaluate import Evaluator, load_tasks
 from isotrope.commands.train import train_configs
 from isotrope.config import CollectConfig, EvalConfig, Runtime, TrainConfig
 from isotrope.errors import InputError
+from isotrope.evaluation.sae_probes_tasks import QUICK, is_sae_probes, task_files
 from isotrope.evaluation.task_files import files_of, find_tasks
 from isotrope.evaluation.tasks import Task
 from isotrope.fingerprints import fingerprint
@@ -53,7 +54,11 @@ class Runner:
         settings = plan.scoring.chosen({"cache", "cache_gb", "data", "tasks", *Runtime.model_fields})
         self._media = media_of(plan)
         found = find_tasks(plan.scoring.tasks, bool(self._media))
-        tasks = fingerprint(file for task in found for file, _ in files_of(task) if file.exists())
+        files = [file for task in found for file, _ in files_of(task) if file.exists()]
+        published = list(filter(is_sae_probes, plan.scoring.tasks))
+        tasks = fingerprint([*files, *itertools.chain(*map(task_files, published))]) + QUICK * (
+            published == [QUICK]
+        )
         text = documents_of(plan.scoring, self._media or CAUSAL).identity() if own_text else None
         # Scores of an earlier format version were computed otherwise, and cannot stand beside today's.
         self._key = digest(stamped({"of": [settings, "saebench" in plan.scoring.tasks, tasks, text]}))[:8]
