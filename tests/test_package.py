@@ -38,3 +38,8 @@ def test_editors_and_notebooks_see_every_option():
     assert script["STUB"].read_text(encoding="utf-8") == script["stub"](), "run scripts/write_stubs.py"
     assert {"betas", "callbacks", "model"} <= inspect.signature(isotrope.train).parameters.keys()
     assert "aux_weight: The weight of the AuxK loss" in isotrope.train_many.__doc__
+
+
+def test_the_reference_follows_the_docstrings():
+    script = runpy.run_path(str(ROOT / "scripts/write_reference.py"))
+    assert script["PAGE"].read_text(encoding="utf-8") == script["page"](), "run scripts/write_reference.py"

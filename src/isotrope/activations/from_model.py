@@ -14,7 +14,7 @@ from isotrope.activations.encoders import kind_of_model
 from isotrope.activations.hooked_model import HookedModel
 from isotrope.activations.joint_model import hooked_at, model_files
 from isotrope.activations.mixed_precision import PRECISIONS, Precision, reduced_precisions
-from isotrope.activations.models import ModelFiles, config_of, model_identity
+from isotrope.activations.models import ModelFiles, model_config, model_identity
 from isotrope.activations.source import Chunk, Origins, Provenance, Source
 from isotrope.activations.store import Store
 from isotrope.activations.token_chunks import TokenChunks
@@ -54,7 +54,7 @@ def documents_of(options: ModelOptions, kind: str | None = None) -> Documents:
     if getattr(options, "data_version", None) == 1:
         return DocumentsV1(options.data, options.text_column, options.split)
     if not kind and options.model and any(media_under(options.data)):
-        kind = kind_of_model(config_of(options.model, options.revision))
+        kind = kind_of_model(model_config(options.model, options.revision))
     if kind not in SUFFIXES:
         return Documents(options.data, options.text_column, options.split)
     if not options.changed("data"):

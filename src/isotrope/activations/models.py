@@ -35,7 +35,7 @@ _TOKENIZER_FILES = (
 _UNUSED = re.compile(r"^(pooler|contact_head)\.|masked_spec_embed|mask_token")
 
 
-def config_of(name: str, revision: str | None) -> Any:
+def model_config(name: str, revision: str | None) -> Any:
     import transformers
 
     with explained(f"cannot load the model '{name}'", Exception), _hushed():
@@ -75,7 +75,7 @@ class ModelFiles:
         self.name = str(folder.resolve()) if folder.is_dir() else name
         self._revision, self._chat, self.token_type = revision, chat, token_type
         self._options = {"revision": revision, "trust_remote_code": False}
-        self.config = config_of(name, revision)
+        self.config = model_config(name, revision)
         with explained(f"cannot load the model '{name}'", Exception), _hushed():
             self.kind, self.stated_dtype = kind_of_model(self.config), self.config.dtype
             is_known = type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING

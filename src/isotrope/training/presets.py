@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from isotrope.activations.encoders import CAUSAL, kind_of_model
-from isotrope.activations.models import config_of
+from isotrope.activations.models import model_config
 from isotrope.activations.repeats import ROUND_NUMBERS
 from isotrope.architectures import Architecture, architecture_for
 from isotrope.config import RecipeOptions, SaeOptions, SourceOptions, TrainConfig
@@ -228,7 +228,9 @@ def text_options(config: TrainConfig) -> SourceOptions:
     """How a run reads its model and text."""
     context = config.context
     if not context and config.recipe == "paper" and config.model:
-        context = PAPER_CONTEXT if kind_of_model(config_of(config.model, config.revision)) == CAUSAL else None
+        context = (
+            PAPER_CONTEXT if kind_of_model(model_config(config.model, config.revision)) == CAUSAL else None
+        )
     options = config.model_dump(include=set(SourceOptions.model_fields))
     return SourceOptions.of(options, {"seed": config.order_seed, "context": context})
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from isotrope.activations.encoders import CAUSAL, kind_of_model
 from isotrope.activations.from_model import documents_of, open_model_and_text
-from isotrope.activations.models import config_of
+from isotrope.activations.models import model_config
 from isotrope.commands.collect import collect_layers
 from isotrope.commands.evaluate import Evaluator, load_tasks
 from isotrope.commands.train import train_configs
@@ -39,7 +39,7 @@ def media_of(plan: Plan) -> str | None:
     for model, revision in dict.fromkeys((run.options.model, run.options.revision) for run in plan.runs):
         with suppress(InputError):
             if model:
-                return kind if (kind := kind_of_model(config_of(model, revision))) in SUFFIXES else None
+                return kind if (kind := kind_of_model(model_config(model, revision))) in SUFFIXES else None
     return None
 
 
