@@ -24,8 +24,6 @@ needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="needs triton"
 # Without a GPU, Triton's kernels run in its interpreter.
 TRITON = "triton cuda" if _cuda else "triton"
 triton_marks = [needs_triton, *(needs_cuda if _cuda else [])]
-# For tests that are too large for the interpreter.
-TRITON_ON_GPU = pytest.param("triton cuda", marks=needs_cuda)
 ON_GPUS = [pytest.param("portable cuda", marks=needs_cuda), pytest.param("portable mps", marks=needs_mps)]
 
 

@@ -1,6 +1,7 @@
 """Compiles, for the given compute capabilities, every kernel variant that training launches. Needs no GPU."""
 
 import sys
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -9,17 +10,11 @@ from helpers import activations, make_trainer
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from isotrope.kernels import RowGradient, across_layers
-from isotrope.kernels.cuda.backend import TritonKernels
+from isotrope.kernels.cuda import triton_select
+from isotrope.kernels.cuda.backend import SCAN_BLOCK, TritonKernels
 from isotrope.training.trainer import Trainer
 
-POINTERS = {
-    torch.bfloat16: "*bf16",
-    torch.float32: "*fp32",
-    torch.int16: "*i16",
-    torch.int32: "*i32",
-    torch.int64: "*i64",
-}
+POINTERS = {torch.float32: "*fp32", torch.int16: "*i16", torch.int32: "*i32", torch.int64: "*i64"}
 variants = {}
 
 
@@ -52,11 +47,10 @@ for options, dtype in (
 rows = torch.empty(16_384, 2304, device=meta)
 code = trainer.kernels.backend.top_k(rows[:8], rows, rows[:, 0], 80)
 trainer.kernels.backend.decode_backward(code, rows, trainer.kernels.backend.decode(code, rows), rows[:, 0])
-layered = across_layers(trainer.kernels.backend, 4)
-code, x = layered.top_k(rows[:8].repeat(1, 4), rows, rows[:, 0], 8), rows[:8].repeat(1, 4)
-layered.reconstruct(code, rows, x, x[0], rows[:, 0])
-layered.gradients(code, code.values, x, x, gradient := RowGradient(lambda: rows), None)
-layered.squared_norm(gradient, rows)
+with suppress(RuntimeError):  # It reads the number of entries.
+    trainer.kernels.backend.positive(rows[:8], rows, rows[:, 0])
+keys, places = rows.view(torch.int32), code.latents
+triton_select.gather_positive[8,](keys, places, code.values, places, 2304, BITS=32, BLOCK=SCAN_BLOCK)
 
 for capability in map(int, sys.argv[1:]):
     for kernel, types, constants, warps in variants.values():

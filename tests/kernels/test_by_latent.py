@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import ON_GPUS, TRITON, TRITON_ON_GPU, make_kernels, triton_marks
+from helpers import ON_GPUS, TRITON, make_kernels, triton_marks
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -29,7 +29,7 @@ def check_gradients(kernels, code):
     assert torch.equal(torch.stack(firing), torch.stack([(dense > 0).sum(0), dense.sum(0), -dense.sum(0)]))
 
 
-@pytest.mark.parametrize("back_end", ["portable", "numba", *ON_GPUS, TRITON_ON_GPU])
+@pytest.mark.parametrize("back_end", ["portable", "numba", *ON_GPUS])
 @given(st.integers(1, 500), st.integers(1, 40), st.integers(0, 1000))
 def test_sums_by_latent_match_dense_products(back_end, tokens, width, seed):
     kernels = make_kernels(back_end)

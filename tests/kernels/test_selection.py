@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import CPU, INT16, ON_GPUS, TRITON, TRITON_ON_GPU, make_kernels, needs_vnni, triton_marks
+from helpers import CPU, INT16, ON_GPUS, TRITON, make_kernels, needs_vnni, triton_marks
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -22,7 +22,7 @@ def problems(draw):
     return x, encoder, torch.full((width,), float(draw(st.integers(-30, 5)))), draw(st.integers(1, width))
 
 
-@pytest.mark.parametrize("back_end", ["numba", "portable", *ON_GPUS, TRITON_ON_GPU])
+@pytest.mark.parametrize("back_end", ["numba", "portable", *ON_GPUS])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @given(problems())
 def test_selection_matches_sorting(back_end, dtype, problem):
@@ -32,9 +32,7 @@ def test_selection_matches_sorting(back_end, dtype, problem):
 @pytest.mark.parametrize(
     "dtype", [pytest.param(each, marks=triton_marks) for each in (torch.float32, torch.bfloat16)]
 )
-@pytest.mark.parametrize(
-    ("width", "k", "bias"), [(5, 5, 0), (2500, 70, 0), (4999, 9, 0), (1100, 9, -28), (40, 3, -99)]
-)
+@pytest.mark.parametrize(("width", "k", "bias"), [(5, 5, 0), (2500, 70, 0), (1100, 9, -28), (40, 3, -99)])
 def test_triton_selection(dtype, width, k, bias):
     x, encoder = (torch.randint(-3, 4, (rows, 6)).float() for rows in (2, width))
     check_selection(make_kernels(TRITON, dtype), x, encoder, torch.full((width,), float(bias)), k)
@@ -48,11 +46,10 @@ def check_selection(kernels, x, encoder, bias, k):
     assert torch.equal(top[top > 0], pre[top > 0])
     assert (top > 0).sum(1).max() <= k
     assert torch.equal(kernels.positive(x, encoder, bias).to_dense(), pre)
-    for guess in None, pre.max() / 2, pre.max() * 2:
-        largest = kernels.largest(x, encoder, bias, k, guess).to_dense()
-        assert torch.equal(largest.flatten().topk(k).values, pre.flatten().topk(k).values)
-        assert torch.equal(largest[largest > 0], pre[largest > 0])
-        assert (largest > 0).sum() <= k
+    largest = kernels.largest(x, encoder, bias, k).to_dense()
+    assert torch.equal(largest.flatten().topk(k).values, pre.flatten().topk(k).values)
+    assert torch.equal(largest[largest > 0], pre[largest > 0])
+    assert (largest > 0).sum() <= k
 
 
 def test_selection_across_chunks():

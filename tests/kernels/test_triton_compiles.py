@@ -5,9 +5,7 @@ from pathlib import Path
 
 from helpers import needs_triton
 
-KERNELS = """
-group_maxima top_k histogram count_from gather_from decode sum_by_latent sum_runs dense_adam row_gradient
-"""
+KERNELS = "top_k count_positive gather_positive reconstruct decode_backward sum_runs row_gradient"
 
 
 @needs_triton

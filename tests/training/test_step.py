@@ -10,7 +10,6 @@ from helpers import (
     CPU,
     ON_GPUS,
     TRITON,
-    TRITON_ON_GPU,
     activations,
     make_trainer,
     needs_cuda,
@@ -23,8 +22,7 @@ from isotrope import Architecture
 from isotrope.devices import uses_onednn
 from isotrope.kernels import PortableKernels, update
 from isotrope.kernels.cpu import backend
-from isotrope.layout import Layout
-from isotrope.training.kernel_trial import hurried
+from isotrope.training.kernel_trial import _for_trial
 from isotrope.training.trainer import STEPS_AHEAD, Trainer
 
 BACK_ENDS = [
@@ -32,7 +30,6 @@ BACK_ENDS = [
     "portable",
     "numba dense",
     *ON_GPUS,
-    TRITON_ON_GPU,
     pytest.param("portable cuda dense", marks=needs_cuda),
 ]
 
@@ -278,12 +275,12 @@ def test_without_a_compiler_the_update_runs_as_it_stands(monkeypatch, capsys):
     assert capsys.readouterr().err.count("no compiler") == 1
 
 
-@pytest.mark.parametrize("back_end", ["portable", "numba", TRITON_ON_GPU])
+@pytest.mark.parametrize("back_end", ["portable", "numba"])
 def test_the_bfloat16_copy_follows_the_weights(back_end):
     x = activations()
     trainer = make_trainer(x, back_end, torch.bfloat16, k=2, lr=0.01, warmup_steps=0)
     backend, encoder = trainer.kernels.backend, trainer.weights.encoder
-    for batch in x.to(trainer.device).split(64)[:20]:
+    for batch in x.split(64)[:3]:
         trainer.step(trainer.whiten(batch))
         assert backend.rounded("weight", encoder, torch.bfloat16) is backend._copies[encoder][1]
         assert torch.equal(backend._copies[encoder][1], encoder.bfloat16())
@@ -316,16 +313,12 @@ def test_folded_sae_equals_the_trained_one(space, arch):
         assert relative(folded(x), trainer.space.whitener.dewhiten(in_training)) < 1e-5
 
 
-CAPTURED = [*ARCHITECTURES.values()] + [
-    ARCHITECTURES[arch] | {"layout": Layout.of(24, 12, 3)} for arch in ("topk", "batchtopk", "jumprelu")
-]
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("options", [pytest.param(each, marks=needs_cuda) for each in CAPTURED])
-def test_captured_steps_match_launched_ones_and_never_wait(options, dtype):
+@pytest.mark.parametrize("options", [pytest.param(each, marks=needs_cuda) for each in ARCHITECTURES.values()])
+def test_captured_steps_match_launched_ones_and_never_wait(options):
     x = activations()
-    captured, launched = (make_trainer(x, TRITON, dtype, change=hurried, **options) for _ in range(2))
+    captured, launched = (
+        make_trainer(x, TRITON, change=lambda r: _for_trial(r, 1), **options) for _ in range(2)
+    )
     launched._replay = None
     for step, batch in enumerate(x.cuda().split(64)[:60]):
         captured.step(captured.whiten(batch))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from isotrope.kernels import SparseCode, autograd
-from isotrope.kernels.cross_layer import decoder_block
+from isotrope.kernels.cross_layer import CrossLayerKernels, decoder_block
 from isotrope.kernels.dead_latents import DeadLatents
 from isotrope.kernels.matmul import linear
 from isotrope.kernels.sharded import ShardedKernels
@@ -109,7 +109,7 @@ class Batch:
 
     def each_layer(self) -> list[Self]:
         """Of a cross-layer transcoder: each layer's latents, with what they write to their own layer."""
-        if (backend := self.kernels.backend).layers == 1:
+        if not isinstance(backend := self.kernels.backend, CrossLayerKernels):
             return [self]
         layers, kernels = backend.layers, replace(self.kernels, backend=backend.inner)
         blocks = self.decoder.split(len(self.encoder) // layers)

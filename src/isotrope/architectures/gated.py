@@ -66,8 +66,7 @@ class Gated(Penalised):
         cost = self.penalty.at(batch.step).expand_as(batch.b_enc)
         *_, d_gate = through_decoder(replace(batch, downstream=None), gate, cost=cost)
 
-        entries = fired.float(), d_gate, d_magnitude, d_magnitude * scaled
-        count, *sums = batch.kernels.local.per_latent(gate, *entries)
+        count, *sums = gate.per_latent(fired.float(), d_gate, d_magnitude, d_magnitude * scaled)
         firing = to_weights(batch, out, code, d_gate + scale * d_magnitude, d_output)
         for name, total in zip(("b_enc", "b_mag", "r_mag"), sums, strict=True):
             out.small[name].copy_(total)

@@ -65,6 +65,6 @@ class JumpReLU(Penalised):
         error, d_output, d_code = through_decoder(batch, code)
         firing = to_weights(batch, out, near.with_values(near.values * fired), d_code * fired, d_output)
         d_fires = own_threshold * d_code + self.penalty.at(batch.step) / len(batch.x)
-        (d_band,) = batch.kernels.local.per_latent(near, d_fires * in_band)
+        (d_band,) = near.per_latent(d_fires * in_band)
         torch.mul(d_band, -threshold / bandwidth, out=out.small["log_threshold"])
         return StepOutput(error, d_output, firing)

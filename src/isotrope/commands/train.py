@@ -200,7 +200,7 @@ def _train(runs: Sequence[Run]) -> list[Diverged]:
     groups = list(as_memory_allows(runs, min(ranks.gather(memory_of(device))), ranks.size))
     rooms = [ranks.each(partial(check_room, each, device, ranks.size))[ranks.rank] for each in groups]
     for run in runs:
-        run.kernels = ranks.by_leader(partial(_kernels_of, run, device, dtype))
+        run.kernels = ranks.by_leader(partial(_kernels_of, run, device, dtype, ranks.size))
     # Runs on one back end share its scratch memory.
     names, exact = {run.kernels["name"] for run in runs}, config.precision == "float32"
     kernels = {name: kernels_for(device, dtype, name, exact) for name in names}
@@ -240,11 +240,11 @@ def _repeats(run: Run, first: Cursor, taken: Room) -> AbstractContextManager[Rep
     return Repeats(source, rounds, coding, run.config.out, from_model, taken)
 
 
-def _kernels_of(run: Run, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+def _kernels_of(run: Run, device: torch.device, dtype: torch.dtype, processes: int) -> dict[str, Any]:
     if run.config.kernels != "auto":
         return {"name": run.config.kernels, "reason": "it was asked for"}
     if device.type == "cuda":
-        return choose_kernels(device, dtype)
+        return choose_kernels(run.recipe, device, dtype, processes)
     return {
         "name": "numba" if device.type == "cpu" else "portable",
         "reason": f"it is {device.type}'s default",

@@ -6,20 +6,11 @@ import torch
 
 from isotrope.errors import InputError
 from isotrope.kernels.code import SparseCode
-from isotrope.kernels.cross_layer import CrossLayerKernels
 from isotrope.kernels.dense import DenseKernels
 from isotrope.kernels.gradient import RowGradient
 from isotrope.kernels.portable import FiringStats, PortableKernels
 
-__all__ = [
-    "DenseKernels",
-    "FiringStats",
-    "PortableKernels",
-    "RowGradient",
-    "SparseCode",
-    "across_layers",
-    "kernels_for",
-]
+__all__ = ["DenseKernels", "FiringStats", "PortableKernels", "RowGradient", "SparseCode", "kernels_for"]
 
 
 def kernels_for(
@@ -45,12 +36,3 @@ def kernels_for(
     from isotrope.kernels.cpu.backend import CpuKernels
 
     return CpuKernels(device, dtype, exact)
-
-
-def across_layers(backend: PortableKernels, layers: int) -> PortableKernels:
-    """The same back end for a cross-layer transcoder."""
-    if not backend.replays:
-        return CrossLayerKernels(backend, layers)
-    from isotrope.kernels.cuda.cross_layer import TritonCrossLayerKernels
-
-    return TritonCrossLayerKernels(backend, layers)

@@ -35,14 +35,12 @@ class _Runs(NamedTuple):
 class ByLatent:
     def __init__(self, latents: Tensor, width: int) -> None:
         """Entries whose latent is `width` belong to none."""
-        # A GPU sorts a byte at a time.
-        dtype = torch.int16 if width < 2**15 - 1 and not latents.is_cpu else latents.dtype
-        self.latents, self.order = latents.to(dtype).sort(stable=True)
+        self.latents, self.order = latents.sort(stable=True)
         self.width = width
-        self.starts = torch.searchsorted(self.latents, self._range(width + 1, dtype), out_int32=True)
+        self.starts = torch.searchsorted(self.latents, self._range(width + 1), out_int32=True)
 
-    def _range(self, count: int, dtype: torch.dtype = torch.int32) -> Tensor:
-        return torch.arange(count, dtype=dtype, device=self.latents.device)
+    def _range(self, count: int) -> Tensor:
+        return torch.arange(count, dtype=torch.int32, device=self.latents.device)
 
     @cached_property
     def _runs(self) -> _Runs:
@@ -53,7 +51,7 @@ class ByLatent:
         count = min(entries, self.width + 1 + entries // RUN) + 1
         first_entries = self.starts[:-1].clamp_max(entries - 1)
         places = torch.where(self.starts.diff() > 0, run[first_entries], count - 1)
-        cut, owners = run[::RUN].contiguous(), latents[::RUN].int()
+        cut, owners = run[::RUN].contiguous(), latents[::RUN]
         firsts = torch.where(owners < self.width, places[owners.clamp_max(self.width - 1)], cut)
         starts = torch.searchsorted(run, self._range(count), out_int32=True)
         return _Runs(starts, places, cut, firsts, torch.searchsorted(firsts, firsts, out_int32=True))

@@ -85,13 +85,6 @@ class SparseCode:
         own = self.where((self.latents >= start) & (self.latents < stop))
         return replace(own, latents=own.latents - start, shape=(*self.shape[:-1], stop - start))
 
-    def in_groups(self, group: Tensor, groups: int) -> Self:
-        """With a row for each group of each token, whose entries must come by `group`."""
-        rows = (len(self.offsets) - 1) * groups
-        edges = torch.arange(rows + 1, dtype=torch.int32, device=group.device)
-        offsets = torch.searchsorted(self.tokens() * groups + group, edges, out_int32=True)
-        return replace(self, offsets=offsets, shape=(rows, self.width))
-
     @property
     def width(self) -> int:
         return self.shape[-1]

@@ -63,7 +63,8 @@ class CrossLayerKernels(PortableKernels):
         if self._last is not None and self._last.latents is code.latents:
             return self._last
         layers, width, writers = self.layers, code.width // self.layers, []
-        by_layer = code.in_groups(code.latents // width, layers).offsets
+        edges = torch.arange((len(code.offsets) - 1) * layers + 1, dtype=torch.int32, device=self.device)
+        by_layer = torch.searchsorted(code.tokens() * layers + code.latents // width, edges, out_int32=True)
         for target in range(layers):
             counts = by_layer[target + 1 :: layers] - code.offsets[:-1]
             places = places_in(code.offsets[:-1], counts)

@@ -23,6 +23,9 @@ class DenseCode:
     def per_entry(self, numbers: Tensor) -> Tensor:
         return numbers
 
+    def per_latent(self, *entries: Tensor) -> list[Tensor]:
+        return [each.sum(0, dtype=torch.float32) for each in entries]
+
 
 class DenseKernels:
     def __init__(self, sparse: PortableKernels) -> None:
@@ -58,9 +61,6 @@ class DenseKernels:
         d_pre = self.sparse.scratch("d_pre", len(code.values), len(decoder), self.dtype)
         self._matmul(d_output, decoder, d_pre, cost)
         return torch.ops.aten.threshold_backward(d_pre, code.values.to(self.dtype), 0, grad_input=d_pre)
-
-    def per_latent(self, code: DenseCode, *entries: Tensor) -> list[Tensor]:
-        return [each.sum(0, dtype=torch.float32) for each in entries]
 
     def gradients(
         self,

@@ -18,7 +18,10 @@ class SparseGroups:
         """A token's entries come by latent, so new offsets split it into one row for each group."""
         self._kernels, self._decoder, self._groups = kernels, decoder, len(ends)
         group = torch.bucketize(code.latents + kernels.own_latents.start, ends, right=True)
-        self._split = code.in_groups(group, self._groups)
+        rows = (len(code.offsets) - 1) * self._groups
+        edges = torch.arange(rows + 1, device=ends.device)
+        offsets = torch.searchsorted(code.tokens() * self._groups + group, edges, out_int32=True)
+        self._split = SparseCode(offsets, code.latents, code.values, (rows, code.width))
 
     def decode(self) -> Tensor:
         """[tokens, groups, d]."""

@@ -1,6 +1,6 @@
 """The sparse operations in plain PyTorch, for any device. Other back ends override these methods."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -28,10 +28,6 @@ def float_keys(floats: Tensor) -> Tensor:
     return floats.view(torch.int16 if floats.dtype == torch.bfloat16 else torch.int32)
 
 
-def _joined(chunks: Iterable[tuple[Tensor, ...]]) -> list[Tensor]:
-    return [torch.cat(parts) if len(parts) > 1 else parts[0] for parts in zip(*chunks, strict=True)]
-
-
 class PortableKernels:
     """Shapes: x [tokens, d], encoder and decoder [width, d]. `positive` and `above` wait for the device."""
 
@@ -43,9 +39,8 @@ class PortableKernels:
     replays = False
     # Whether steps keep to shapes that the host knows, so that it need not wait for the device.
     runs_ahead = True
-    # Those with latents of their own, and with several, the kernels for one of them. See `cross_layer.py`.
+    # Those with latents of their own. See `cross_layer.py`.
     layers = 1
-    inner: "PortableKernels"
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -75,9 +70,6 @@ class PortableKernels:
             if (bfloat16_copy := self._current_copy(matrix)) is not None:
                 return bfloat16_copy
         return self.scratch(name, len(matrix), matrix.shape[1], dtype).copy_(matrix)
-
-    def keep_rounded(self, matrix: Tensor) -> None:
-        """Before each step, for the matrices that `adam` updates."""
 
     def _current_copy(self, matrix: Tensor) -> Tensor | None:
         version, bfloat16_copy = self._copies.get(matrix, (None, None))
@@ -116,13 +108,13 @@ class PortableKernels:
     def top_k(self, x: Tensor, encoder: Tensor, bias: Tensor, k: int) -> SparseCode:
         """Each token's k largest pre-activations, as far as they are positive."""
         chunks = (self._top_k(pre, k) for pre in self._candidates(x, encoder, bias))
-        values, latents = _joined(chunks)
+        values, latents = (torch.cat(parts) for parts in zip(*chunks, strict=True))
         return SparseCode.from_rows(latents, values, len(encoder))
 
     def positive(self, x: Tensor, encoder: Tensor, bias: Tensor) -> SparseCode:
         """All positive pre-activations."""
         chunks = map(self._positive, self._candidates(x, encoder, bias))
-        counts, latents, values = _joined(chunks)
+        counts, latents, values = (torch.cat(parts) for parts in zip(*chunks, strict=True))
         return SparseCode.from_counts(counts, latents, values, len(encoder))
 
     def above(self, x: Tensor, encoder: Tensor, bias: Tensor, floors: Tensor) -> SparseCode:
@@ -130,13 +122,8 @@ class PortableKernels:
         code = self.positive(x, encoder, bias - floors)
         return code.with_values(code.values + code.per_entry(floors))
 
-    def largest(
-        self, x: Tensor, encoder: Tensor, bias: Tensor, count: int, guess: Tensor | None = None
-    ) -> SparseCode:
-        """The whole batch's `count` largest pre-activations, as far as they are positive.
-
-        A `guess` at the least of them changes only the speed.
-        """
+    def largest(self, x: Tensor, encoder: Tensor, bias: Tensor, count: int) -> SparseCode:
+        """The whole batch's `count` largest pre-activations, as far as they are positive."""
         parts, done = [], 0
         for pre in self.pre_activations(x, encoder, bias):
             own, where = pre.flatten().topk(min(count, pre.numel()), sorted=False)
@@ -179,10 +166,6 @@ class PortableKernels:
             d_output.contiguous(), decoder, code.latents, code.offsets[:-1], code.tokens(), mode=0
         )
         return (d_values + code.per_entry(cost)) * (code.values > 0)
-
-    def per_latent(self, code: SparseCode, *entries: Tensor) -> list[Tensor]:
-        """As the code's own method, for numbers that are 0 at its padding."""
-        return code.per_latent(*entries)
 
     def gradients(
         self,
@@ -237,9 +220,3 @@ class PortableKernels:
             update.normalise(rows)
         if rounds:
             self._copies[rows] = rows._version, bfloat16_copy
-
-    def dense_adam(
-        self, weights: Tensor, gradient: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, scalars: Tensor
-    ) -> None:
-        """The same for biases and the like."""
-        update.dense_adam(weights, gradient, exp_avg, exp_avg_sq, scalars)

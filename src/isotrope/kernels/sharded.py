@@ -72,7 +72,7 @@ class ShardedKernels:
     ) -> tuple[Code, Tensor]:
         """The `count` largest pre-activations of the whole batch, and the least of them."""
         if self.backend.runs_ahead or self.is_dense:
-            code = self.backend.largest(x, encoder, bias, count, guess)
+            code = self.backend.largest(x, encoder, bias, count)
         else:
             code = self._largest_above_floors(x, encoder, bias, count, guess)
         values = self._world.among_largest(code.values[None], count)[0]

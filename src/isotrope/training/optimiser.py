@@ -7,7 +7,7 @@ from torch import Tensor
 
 from isotrope.architectures.parameters import Gradients, Weights
 from isotrope.kernels.sharded import ShardedKernels
-from isotrope.kernels.update import AdamScalars
+from isotrope.kernels.update import AdamScalars, dense_adam
 from isotrope.recipe import Recipe
 
 
@@ -59,9 +59,7 @@ class Adam:
         for name, gradient in ("encoder", gradients.encoder), ("decoder", gradients.decoder):
             backend.adam(getattr(weights, name), gradient, exp_avg[name], exp_avg_sq[name], scalars[name])
         for name, parameter in weights.small.items():
-            backend.dense_adam(
-                parameter, gradients.small[name], exp_avg[name], exp_avg_sq[name], scalars[name]
-            )
+            dense_adam(parameter, gradients.small[name], exp_avg[name], exp_avg_sq[name], scalars[name])
 
 
 def _squares(tensors: Iterable[Tensor]) -> Tensor:

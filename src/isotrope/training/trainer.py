@@ -12,8 +12,8 @@ from isotrope.architectures import Batch, architecture_named
 from isotrope.architectures.batch import Downstream, firing_counts
 from isotrope.architectures.parameters import Gradients, Weights
 from isotrope.errors import InputError
-from isotrope.kernels import PortableKernels, RowGradient, across_layers
-from isotrope.kernels.cross_layer import decoder_blocks
+from isotrope.kernels import PortableKernels, RowGradient
+from isotrope.kernels.cross_layer import CrossLayerKernels, decoder_blocks
 from isotrope.kernels.dead_latents import MOST_CANDIDATES, DeadLatents
 from isotrope.kernels.matmul import linear
 from isotrope.kernels.room import EntryRoom
@@ -59,7 +59,7 @@ class Trainer:
             self.architecture = architecture_named(recipe.arch)(recipe).to(self.device)
         self.world = world() if self.architecture.gradients else World()
         self.own_latents = self.world.share(recipe.width)  # of each layer
-        backend = across_layers(backend, recipe.layers) if recipe.layers > 1 else backend
+        backend = CrossLayerKernels(backend, recipe.layers) if recipe.layers > 1 else backend
         self.kernels = ShardedKernels(backend, self.world, self.own_latents, EntryRoom(self.device))
         self._by_hand, self._ahead = self.kernels, 1  # the kernels for the present density
         self.per_latent = {"b_enc", *self.architecture.per_latent}
@@ -148,8 +148,6 @@ class Trainer:
         self.optimiser.schedule(self.steps_done)
         if self.coupling:
             self.coupling.before_step(self.steps_done)
-        for matrix in self.weights.encoder, self.weights.decoder:
-            self.kernels.backend.keep_rounded(matrix)
         if self._replay and not downstream:
             key = self.architecture.graph_key(self.steps_done)
             shapes = self.dead.all_candidates, self._by_hand.is_dense, self.kernels.room.entries
