@@ -4,10 +4,9 @@ import argparse
 import gc
 import os
 import sys
-from pathlib import Path
 
 import torch
-from harness import ALLOCATOR, ask_peer, median_seconds, print_table
+from harness import ALLOCATOR, median_seconds, print_table
 from ours import start
 from torch import nn
 from torch.nn.functional import embedding_bag, linear
@@ -23,7 +22,6 @@ parser.add_argument("--d", type=int, default=768)
 parser.add_argument("--width", type=int, default=4096)
 parser.add_argument("--k", type=int, nargs="+", default=[16, 32])
 parser.add_argument("--batch-size", type=int, default=2048)
-parser.add_argument("--forge", type=Path, help="A clone of LLM-Interp/CLT-Forge, to time JumpReLU against.")
 parser.add_argument("--ours-only", action="store_true")
 args = parser.parse_args()
 if not ALLOCATOR.items() <= os.environ.items():
@@ -86,21 +84,3 @@ for k in args.k:
         row += [f"{theirs:.2f}", f"{theirs / ours:.1f}x"]
     table.append(row)
 print_table(*table)
-if args.forge:
-    # A tiny learning rate holds L0 where it starts.
-    options = {"arch": "jumprelu", "l0": args.k[0], "lr": 1e-9}
-    trainer, step = start(batches[:4], dtype, layout=layout, width=args.width, **options)
-    ours, l0 = median_seconds(step, batches[:8], warm_up=3), trainer.report()["l0"] / layers
-    del trainer, step
-    question = {
-        "layers": layers,
-        "width": args.width,
-        "device": device.type,
-        "reduced": dtype == torch.bfloat16,
-    }
-    theirs = ask_peer(
-        "trainers", "forge_step.py", clone=str(args.forge.resolve()), rows=batches[0].clone(), **question
-    )
-    print(
-        f"JumpReLU at L0 {l0:.0f} a layer: {ours:.2f} s, and CLT-Forge {theirs:.2f} s: {theirs / ours:.1f}x"
-    )

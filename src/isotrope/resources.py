@@ -1,5 +1,6 @@
 """Refuse at the start a job that cannot fit."""
 
+import gc
 import os
 import shutil
 from collections.abc import Iterator
@@ -53,3 +54,9 @@ def check_memory(device: torch.device, needed: float, what: str = "this", shared
         raise InputError(
             f"{what} needs {needed / 1e9:,.1f} GB of memory, and {device} has {total / 1e9:,.1f} GB"
         )
+
+
+def collect_garbage(dropped_bytes: float) -> None:
+    """Cycles keep tensors and mapped files. For a few bytes it is not worth half a second."""
+    if dropped_bytes > 2**26:
+        gc.collect()

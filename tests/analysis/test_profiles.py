@@ -21,7 +21,7 @@ from isotrope.text.pieces import key_of
 def test_observations_match_keeping_everything():
     sae, x, tokens = random_sae(), torch.randn(40, 30, 16), torch.arange(1200).view(40, 30)
     kept = torch.rand(40, 30) > 0.1
-    seen, latents, (top, _, before, after, _) = (
+    seen, latents, (top, _, before, after, *_) = (
         Observations(sae, seed=0),
         sae.encode(x) * kept[..., None],
         Wanted(),

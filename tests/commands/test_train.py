@@ -38,7 +38,7 @@ def test_every_form_of_arrays(tmp_path):
     x = activations()
     np.save(tmp_path / "x.npy", np.asfortranarray(x.numpy()))
     save_file({"any": x}, tmp_path / "x.safetensors")
-    forms = [x, x.numpy(), x.view(100, 60, 24), tmp_path / "x.npy", str(tmp_path / "*.safetensors")]
+    forms = [x, x.numpy(), x.view(5, 1200, 24), tmp_path / "x.npy", str(tmp_path / "*.safetensors")]
     results = [
         isotrope.train(activations=form, out=tmp_path / str(i), **SMALL) for i, form in enumerate(forms)
     ]

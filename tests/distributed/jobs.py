@@ -77,7 +77,7 @@ def whole_model(out):
     isotrope.train_many([own | {"out": out / name} for name, own in WHOLE_MODEL.items()], **shared)
 
     def stop(line):
-        if line["step"] == 6:
+        if line.figures["step"] == 6:
             raise isotrope.InputError("stop")
 
     with suppress(isotrope.InputError):

@@ -12,7 +12,7 @@ import isotrope
 from isotrope import InputError
 from isotrope.activations.from_iterables import IterableSource
 from isotrope.activations.models import ModelFiles
-from isotrope.commands.evaluate import Evaluator
+from isotrope.commands.evaluate import Evaluator, load_tasks
 from isotrope.text.contexts import Contexts
 from isotrope.text.documents import Documents
 from isotrope.text.held_out import TrainedOn
@@ -164,7 +164,7 @@ def test_task_texts_that_differ_only_past_the_context_are_one(tmp_path, trained)
     )
     evaluator = Evaluator(config)
     list(evaluator.each({"sae": trained}))
-    task = evaluator._context.as_read(evaluator._tasks[0])
+    task = evaluator._context.as_read(load_tasks(config)[0])
     assert len({text[:100] for text in task.texts}) == len(task.texts) == 80
     assert [len(part) for part in task.classes["0"].values()] == [32, 8]
 

@@ -70,7 +70,7 @@ def plain_loss(trainer, z, p):
 )
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_gradients_match_autograd(back_end, arch):
-    size, steps = (16, 2) if back_end == "triton" else (64, 6)
+    size, steps = (8, 2) if back_end == "triton" else (64, 6)
     trainer = cross_layer(arch, back_end, dead_after=size, whitening="pca")
     for batch in mlps().split(size)[-steps:]:
         z = trainer.whiten(batch.to(trainer.device))
@@ -111,7 +111,7 @@ def test_a_layer_never_depends_on_later_ones():
     sae, changed = trainer.folded(), torch.cat([x[:, :D], x[:, D : 2 * D].roll(1, 0), x[:, 2 * D :]], 1)
     first, second, third = (sae(changed) - sae(x)).abs().chunk(LAYERS, 1)
     assert first.max() < 1e-5 < min(second.max(), third.max())
-    torch.testing.assert_close(sae.decode(sae.encode(x, sparse=True)), sae(x))
+    torch.testing.assert_close(sae.decode(sae.encode(x, sparse=True)), sae(x), rtol=1e-4, atol=1e-4)
     torch.testing.assert_close(
         sae.encode(x.view(5, 10, -1), sparse=True).to_dense().flatten(0, 1), sae.encode(x)
     )

@@ -224,15 +224,17 @@ class ModelSource:
     def chunks(
         self, start: int, stride: int, device: torch.device, epochs: int | None = None
     ) -> Iterator[Chunk]:
-        for number, (packed, epoch) in enumerate(self.text.read(start, stride, device, epochs)):
-            yield self._chunk(packed, epoch, is_first=not start and not number)
+        for i, (packed, epoch) in enumerate(self.text.read(start, stride, device, epochs)):
+            yield self._chunk(packed, epoch, start + i * stride)
 
-    def _chunk(self, packed: Tensor, epoch: int, is_first: bool) -> Chunk:
+    def _chunk(self, packed: Tensor, epoch: int, number: int) -> Chunk:
         tokens, documents = packed
         x, unpadded = self.hooked.read_rows(tokens), self.hooked.unpadded(tokens)
         kept, counts = self.hooked.kept(x, tokens[unpadded])
         # Each damaged item is counted once.
-        counts = replace(counts, damaged=0 if epoch else counts.damaged + is_first * self._held_out_damaged)
+        counts = replace(
+            counts, damaged=0 if epoch else counts.damaged + (number == 0) * self._held_out_damaged
+        )
         if not self.keeps_origins:
             return Chunk(x[kept], counts, epoch)
         positions, places = unpadded.nonzero()[:, 1].int(), kept.nonzero()[:, 0].int().cpu()

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from importlib import import_module
 from pathlib import Path
@@ -41,6 +41,13 @@ def model_config(name: str, revision: str | None) -> Any:
     with explained(f"cannot load the model '{name}'", Exception), _hushed():
         place = str(folder.resolve()) if (folder := expanded(name)).is_dir() else name
         return transformers.AutoConfig.from_pretrained(place, revision=revision, trust_remote_code=False)
+
+
+def kind_if_known(name: str | None, revision: str | None) -> str:
+    """For planning. A model that cannot be had counts as causal, and fails when it is opened."""
+    with suppress(InputError):
+        return kind_of_model(model_config(name, revision)) if name else CAUSAL
+    return CAUSAL
 
 
 def model_identity(name: str) -> Any:

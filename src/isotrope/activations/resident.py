@@ -1,7 +1,6 @@
 """A model that holds only the weights that are about to run."""
 
 import copy
-import gc
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from typing import Any
@@ -14,7 +13,7 @@ from isotrope.activations.model_parts import bytes_of, is_within, path_of, tower
 from isotrope.activations.models import ModelFiles
 from isotrope.activations.placement import device_map, fetch_inputs, other_gpus
 from isotrope.activations.stored_weights import StoredWeight
-from isotrope.resources import check_memory
+from isotrope.resources import check_memory, collect_garbage
 
 # For converted copies of weights, which spare a small model converting them in every pass.
 COPY_BYTES = 2**29 + 2**27
@@ -95,7 +94,7 @@ class ResidentModel:
         size = max(GROUP_SHARE * self.block_bytes(wanted[0]), SMALLEST_GROUP_BYTES)
         for group in list(self.in_groups(missing, size)) or [[]]:
             self._load({index: places[str(index)] for index in group}, head and not self.has_head)
-            _collect(self.block_bytes(group))
+            collect_garbage(self.block_bytes(group))
         self.use(*self._precisions)
         return self.model
 
@@ -156,7 +155,7 @@ class ResidentModel:
         if self.has_head and self.head_path:
             self.model.set_submodule(self.head_path, copy.deepcopy(self._skeleton.get_output_embeddings()))
         held, self.blocks, self.has_head = self.held_bytes(), self.blocks & set(kept), False
-        _collect(held - self.held_bytes())
+        collect_garbage(held - self.held_bytes())
 
 
 class LoadedModel(ResidentModel):
@@ -182,9 +181,3 @@ def _moved(module: nn.Module, device: torch.device) -> nn.Module:
         return tensor.to(device, copy=not tensor.untyped_storage().resizable())
 
     return module._apply(move)
-
-
-def _collect(dropped_bytes: int) -> None:
-    """Modules have cycles, which keep weights and mapped files. For small ones it is not worth the time."""
-    if dropped_bytes > SMALLEST_GROUP_BYTES / 4:
-        gc.collect()

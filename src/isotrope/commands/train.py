@@ -1,6 +1,5 @@
 """`isotrope train`: from a model or from activations to a scored SAE on disk."""
 
-import gc
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -28,7 +27,7 @@ from isotrope.formats.saelens import WEIGHTS
 from isotrope.jobs import JobFolder
 from isotrope.kernels import kernels_for
 from isotrope.progress import note
-from isotrope.resources import memory_of
+from isotrope.resources import collect_garbage, memory_of
 from isotrope.storage import digest
 from isotrope.tensor_files import read_tensors
 from isotrope.training.extension import first_cursor, reopened
@@ -40,6 +39,7 @@ from isotrope.training.result import LayerResults, TrainResult, caveats_of, fina
 from isotrope.training.room import MEMORY_SHARE, as_memory_allows, check_room
 from isotrope.training.run import RECORD, Diverged, Run
 from isotrope.training.trackers import check_installed
+from isotrope.training.trainer import memory_needed
 from isotrope.training.warm_start import inherited, with_options_of_init
 from isotrope.world import world
 
@@ -210,8 +210,9 @@ def _train(runs: Sequence[Run]) -> list[Diverged]:
             feeds = {source: _feed(of_source[source], device, room, stack) for source in _by_source(together)}
             share_passes(list(feeds))
             failures += train_together({run: feeds[run.source] for run in together}, kernels)
+        windows = sum(4 * source.layout.columns * feed.batches.window_rows for source, feed in feeds.items())
         del feeds
-        gc.collect()
+        collect_garbage(windows + sum(memory_needed(run.recipe) for run in together))
     return failures
 
 

@@ -162,7 +162,10 @@ def _spreadsheet_rows(path: Path, wanted: Sequence[str]) -> Iterator[Row]:
 
     with explained(f"cannot read {path}", OSError, CalamineError):
         book = CalamineWorkbook.from_path(path)
-        sheets = {name: book.get_sheet_by_name(name).to_python() for name in book.sheet_names}
+        sheets = {
+            name: book.get_sheet_by_name(name, load_merged_cells=False).to_python()
+            for name in book.sheet_names
+        }
     headers = {
         name: next(
             (i for i, row in enumerate(rows[:HEADER_WITHIN]) if _names_one(map(text, row), wanted)), None

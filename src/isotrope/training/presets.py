@@ -3,8 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
-from isotrope.activations.encoders import CAUSAL, kind_of_model
-from isotrope.activations.models import model_config
+from isotrope.activations.encoders import CAUSAL
+from isotrope.activations.models import kind_if_known
 from isotrope.activations.repeats import ROUND_NUMBERS
 from isotrope.architectures import Architecture, architecture_for
 from isotrope.config import RecipeOptions, SaeOptions, SourceOptions, TrainConfig
@@ -227,10 +227,10 @@ def _check_values(values: dict[str, Any], layout: Layout, size: RunSize, stored:
 def text_options(config: TrainConfig) -> SourceOptions:
     """How a run reads its model and text."""
     context = config.context
-    if not context and config.recipe == "paper" and config.model:
-        context = (
-            PAPER_CONTEXT if kind_of_model(model_config(config.model, config.revision)) == CAUSAL else None
-        )
+    if not context and config.recipe == "paper":
+        # Only other data than the Pile is worth looking the model up for.
+        is_encoder = config.changed("data") and kind_if_known(config.model, config.revision) != CAUSAL
+        context = None if is_encoder else PAPER_CONTEXT
     options = config.model_dump(include=set(SourceOptions.model_fields))
     return SourceOptions.of(options, {"seed": config.order_seed, "context": context})
 

@@ -4,14 +4,13 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from isotrope.activations.encoders import CAUSAL, kind_of_model
+from isotrope.activations.encoders import CAUSAL
 from isotrope.activations.from_model import documents_of, open_model_and_text
-from isotrope.activations.models import model_config
+from isotrope.activations.models import kind_if_known
 from isotrope.commands.collect import collect_layers
 from isotrope.commands.evaluate import Evaluator, load_tasks
 from isotrope.commands.train import train_configs
@@ -35,12 +34,11 @@ from isotrope.world import alone, world
 
 
 def media_of(plan: Plan) -> str | None:
-    """Images or sounds, if that is what its models read. A model that cannot be had fails its runs later."""
-    for model, revision in dict.fromkeys((run.options.model, run.options.revision) for run in plan.runs):
-        with suppress(InputError):
-            if model:
-                return kind if (kind := kind_of_model(model_config(model, revision))) in SUFFIXES else None
-    return None
+    """Images or sounds, if that is what its models read."""
+    models = dict.fromkeys(
+        (run.options.model, run.options.revision) for run in plan.runs if run.options.changed("data")
+    )
+    return next((kind for each in models if (kind := kind_if_known(*each)) in SUFFIXES), None)
 
 
 class Runner:
