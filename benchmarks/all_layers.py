@@ -9,7 +9,7 @@ from unittest.mock import patch
 from harness import print_table, timed
 
 import isotrope
-from isotrope.activations.from_model import open_model_and_text
+from isotrope.activations.model_and_data import open_model_and_text
 from isotrope.commands import train
 from isotrope.config import SourceOptions
 from isotrope.training import loop

@@ -238,6 +238,7 @@ def test_refusals_name_their_cause(options_for, run_on, data_for, corpus, source
         "holds no images": lambda: train("dinov2", data=data_for("whisper")),
         "has no 'image' column": lambda: train("dinov2", data=corpus),
         "holds no text": lambda: isotrope.train(**source | {"data": data_for("vit")}, out=tmp_path / "run"),
+        "no split 'test'": lambda: train("vit", split="test"),
         "no register token": lambda: train("vit", token_type="register"),
         "is for images": lambda: train("whisper", token_type="class"),
         "no effect on images": lambda: train("vit", context=8),

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from isotrope.activations.from_model import contexts_of, text_identity
 from isotrope.activations.hook_points import ATTN_IN, HOOK_Z, MLP_IN
 from isotrope.activations.hooked_model import HookedModel
+from isotrope.activations.model_and_data import contexts_of, text_identity
 from isotrope.activations.store import Store, store_in
 from isotrope.analysis import passages
 from isotrope.analysis.display import SHOWN_ROWS, Shown, shaded

@@ -11,13 +11,8 @@ from torch import Tensor
 
 from isotrope.activations.coding import Coding
 from isotrope.activations.exclusion import TokenCounts
-from isotrope.activations.from_model import (
-    ModelSource,
-    held_out_side_by_side,
-    sources_side_by_side,
-    text_identity,
-    with_layers_listed,
-)
+from isotrope.activations.from_model import ModelSource, held_out_side_by_side, sources_side_by_side
+from isotrope.activations.model_and_data import text_identity, with_layers_listed
 from isotrope.activations.source import Origins, shared_chunks, training_documents
 from isotrope.activations.store import CODING, HELD_OUT, RECORD, Store, shard_path, whitener_of, write_shard
 from isotrope.config import INCIDENTAL, CollectConfig

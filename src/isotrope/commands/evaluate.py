@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from isotrope.activations.from_model import documents_of
+from isotrope.activations.model_and_data import documents_of
 from isotrope.commands.given import Given, LoadedSaes, by_name, with_layers_apart
 from isotrope.config import EvalConfig
 from isotrope.devices import use_device

@@ -12,12 +12,8 @@ from torch import Tensor
 from isotrope.activations.arrays import array_files, in_memory, on_disk
 from isotrope.activations.from_arrays import ArraySource
 from isotrope.activations.from_iterables import IterableSource
-from isotrope.activations.from_model import (
-    ModelSource,
-    reopened,
-    sources_side_by_side,
-    text_identity,
-)
+from isotrope.activations.from_model import ModelSource, sources_side_by_side
+from isotrope.activations.model_and_data import reopened, text_identity
 from isotrope.activations.source import Source
 from isotrope.activations.store import Store, store_in
 from isotrope.config import MODEL_ONLY, NOT_SYNTHETIC, TrainConfig

@@ -9,12 +9,8 @@ import torch
 from torch import Tensor
 
 from isotrope.activations.coding import raw
-from isotrope.activations.from_model import (
-    ModelSource,
-    sources_side_by_side,
-    text_identity,
-    with_layers_listed,
-)
+from isotrope.activations.from_model import ModelSource, sources_side_by_side
+from isotrope.activations.model_and_data import text_identity, with_layers_listed
 from isotrope.activations.source import Source
 from isotrope.commands.source_spec import SourceSpec
 from isotrope.config import Runtime, SourceOptions, SpectrumConfig, TrainConfig

@@ -12,7 +12,8 @@ import torch
 from isotrope.activations.batches import Batches, Cursor
 from isotrope.activations.coding import Coding
 from isotrope.activations.from_iterables import IterableSource
-from isotrope.activations.from_model import ModelSource, share_passes, with_layers_listed
+from isotrope.activations.from_model import ModelSource, share_passes
+from isotrope.activations.model_and_data import with_layers_listed
 from isotrope.activations.repeats import Repeats, Room, Rounds
 from isotrope.activations.source import Source
 from isotrope.activations.store import Store

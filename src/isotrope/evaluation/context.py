@@ -10,9 +10,9 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from isotrope.activations.calibration import calibrate_later_blocks
-from isotrope.activations.from_model import contexts_of, documents_of
 from isotrope.activations.hooked_model import HookedModel
 from isotrope.activations.mixed_precision import later_precisions
+from isotrope.activations.model_and_data import contexts_of, documents_of
 from isotrope.config import EvalConfig
 from isotrope.errors import InputError
 from isotrope.evaluation.cache import ActivationCache, Shard

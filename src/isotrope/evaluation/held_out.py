@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from isotrope.activations.exclusion import Exclusion
-from isotrope.activations.from_model import ModelSource, held_out_side_by_side, reopened, share_passes
+from isotrope.activations.from_model import ModelSource, held_out_side_by_side, share_passes
 from isotrope.activations.hooked_model import HookedModel
 from isotrope.activations.joint_model import hooked_at, model_files
+from isotrope.activations.model_and_data import reopened
 from isotrope.activations.source import Source
 from isotrope.activations.stages import needs_stages
 from isotrope.activations.store import Store

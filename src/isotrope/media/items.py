@@ -48,7 +48,7 @@ class Items(Documents):
     """`reads` says which files of a folder are meant. Where there are none, its tables are."""
 
     def __init__(self, data: Sequence[str], column: str | None, split: str, reads: str) -> None:
-        self.reads = reads
+        self.reads, self._has_splits = reads, False
         super().__init__(data, column, split, COLUMNS)
 
     def _is_item(self, path: Path) -> bool:
@@ -66,6 +66,8 @@ class Items(Documents):
         files = find_files(names, self._is_item, self.reads, self._of_split)
         if not (own := list(filter(self._is_item, files))):
             raise InputError(f"the model reads {self.reads}, and {first} holds none")
+        if self.split != "train" and not self._has_splits:
+            raise InputError(f"{self.name} has no split '{self.split}'")
         note_left_out([file for file in files if not self._is_item(file)], f"as no {self.reads}")
         return own
 
@@ -73,7 +75,7 @@ class Items(Documents):
         splits = {each.name.lower(): each for each in folder.iterdir() if each.name.lower() in SPLIT_FOLDERS}
         if self.split not in splits or len(splits) < 2:
             return None
-        own = splits.pop(self.split)
+        own, self._has_splits = splits.pop(self.split), True
         note_left_out(sorted(splits.values()), f"as not of the split {self.split}")
         return list(files_under(own))
 
@@ -117,9 +119,8 @@ class Items(Documents):
         from datasets.utils.file_utils import xopen
 
         for cell in (cell for column in self.columns if isinstance(cell := row.get(column), dict)):
-            if cell.get("bytes") is None and (path := cell.get("path") or "").split("::")[-1].startswith(
-                "hf://"
-            ):
+            path = cell.get("path") or ""
+            if cell.get("bytes") is None and path.split("::")[-1].startswith("hf://"):
                 with explained(f"streaming {self.name} failed", Exception), xopen(path, "rb") as file:
                     cell["bytes"] = file.read()
         return row

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from isotrope.activations.encoders import CAUSAL
-from isotrope.activations.from_model import documents_of, open_model_and_text
+from isotrope.activations.model_and_data import documents_of, open_model_and_text
 from isotrope.activations.models import kind_if_known
 from isotrope.commands.collect import collect_layers
 from isotrope.commands.evaluate import Evaluator, load_tasks
