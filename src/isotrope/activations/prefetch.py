@@ -32,8 +32,8 @@ def prefetched[Item: tuple](items: Iterator[Item], depth: int, device: torch.dev
 
     # One worker takes the calls in order. Left on its default device, it would open a context on GPU 0.
     pool = ThreadPoolExecutor(1, initializer=partial(torch.cuda.set_device, device) if stream else None)
+    ready = deque(pool.submit(make) for _ in range(depth))
     try:
-        ready = deque(pool.submit(make) for _ in range(depth))
         while (item := ready.popleft().result()) is not None:
             ready.append(pool.submit(make))
             for part in item:
@@ -42,7 +42,10 @@ def prefetched[Item: tuple](items: Iterator[Item], depth: int, device: torch.dev
                     part.record_stream(torch.cuda.current_stream(part.device))
             yield item
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        # Not by `cancel_futures`, which fails while Python exits.
+        for each in ready:
+            each.cancel()
+        pool.shutdown(wait=False)
 
 
 def depth_for(device: torch.device, items: int) -> int:
