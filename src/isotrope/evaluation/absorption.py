@@ -3,7 +3,7 @@
 import numpy as np
 from sklearn.linear_model import LogisticRegression
 
-from isotrope.evaluation.first_letters import FirstLetters, f1, letter_probes
+from isotrope.evaluation.first_letters import FirstLetters, f1, letter_probes, one_blas_thread
 from isotrope.evaluation.intervals import Draws, mean_of, resample_weights
 from isotrope.evaluation.pooling import unit_latents
 from isotrope.sae import SAE
@@ -14,6 +14,7 @@ MOST_MAIN, LEAST_GAIN = 10, 0.03
 LEAST_COSINE, LEAST_COSINE_IF_FULL, LEAST_SHARE, MOST_ABSORBERS = 0.1, 0.025, 0.4, 3
 
 
+@one_blas_thread
 def absorption(sae: SAE, words: FirstLetters, seed: int) -> dict[str, Draws] | str:
     """The figures, or why there are none."""
     if len(letters := np.flatnonzero(words.f1 > LEAST_F1)) < FEWEST_LETTERS:

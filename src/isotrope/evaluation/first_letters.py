@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 from scipy import sparse
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from isotrope.analysis.spelling import Speller
@@ -16,6 +17,8 @@ from isotrope.text.vocabulary import Vocabulary
 LETTERS, SOLVED_LINES, TEST_SHARE = len(ascii_uppercase), 10, 0.2
 FEWEST_WORDS = 20 * LETTERS
 EPOCHS, FIRST_RATE, LAST_RATE = 50, 1e-2, 1e-5
+# NumPy's and PyTorch's threads both spin while they wait, and starve each other when they take turns.
+one_blas_thread = threadpool_limits.wrap(1, "blas")
 
 
 class Words(NamedTuple):
@@ -97,6 +100,7 @@ class FirstLetters:
     found: np.ndarray  # for each test word, whether its letter's probe fires
 
     @classmethod
+    @one_blas_thread
     def of(cls, x: list[Tensor], letters: list[np.ndarray], seed: int) -> Self:
         weights, biases = letter_probes(x[0].cpu().numpy(), letters[0], batch=64, l2=1e-4, l1=0, seed=seed)
         fires, true = x[1].cpu().numpy() @ weights + biases > 0, letters[1][:, None] == np.arange(LETTERS)
