@@ -8,6 +8,7 @@ from harness import ask_peer, print_table, timed
 
 import isotrope
 from isotrope.commands.evaluate import Evaluator, load_tasks
+from isotrope.evaluation import absorption as absorption_module
 from isotrope.evaluation.absorption import absorption
 from isotrope.evaluation.first_letters import FirstLetters
 from isotrope.evaluation.pooling import unit_latents
@@ -45,6 +46,7 @@ if args.metric == "sae_probes":
     ours()  # compiles
     seconds, found = timed(ours)
 else:
+    absorption_module.FEWEST_LETTERS = 1  # Small models, which are quick to compare on, have few.
     x, letters = context.first_letters.x, context.first_letters.letters
     question |= {"x": x, "letters": list(map(torch.from_numpy, letters))}
     runs = [timed(lambda s=s: absorption(sae, FirstLetters.of(x, letters, s), s)) for s in range(args.seeds)]
